@@ -1,0 +1,1 @@
+"""The platform: one file, one plan, applied by Pulumi or written as Terraform."""

@@ -1,0 +1,1 @@
+"""Kueue as pure functions."""

@@ -1,0 +1,63 @@
+"""Models for tests: the small chat model, and tiny random ones with its tokenizer."""
+
+import functools
+from pathlib import Path
+
+import pytest
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_itemcollected(item):
+    if "small_model" in item.fixturenames:
+        item.add_marker(pytest.mark.model)
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """The folder of SMALL_MODEL."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "*.txt", "*.jinja", "model.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"{SMALL_MODEL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model_of(small_model, tmp_path_factory):
+    """Gives the folder of a random two-layer model of a transformers `model_type`."""
+
+    @functools.cache
+    def build(model_type, **changes):
+        folder = tmp_path_factory.mktemp(model_type)
+        save_tiny_model(folder, small_model, model_type, **changes)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_model_of):
+    return tiny_model_of("llama")
+
+
+def save_tiny_model(folder, tokenizer_folder, model_type="llama", **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "initializer_range": 0.2,  # with smaller weights an adapter can barely move the loss
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **sizes | changes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

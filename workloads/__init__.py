@@ -1,0 +1,1 @@
+"""Fine-tuning jobs: their settings, data, training, storage and launchers."""

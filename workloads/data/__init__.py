@@ -1,0 +1,1 @@
+"""Files in any format, to conversations, to tokens and labels."""

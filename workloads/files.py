@@ -1,0 +1,119 @@
+"""Reads users' YAML files into pydantic models, and reports every fault at once."""
+
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import webencodings
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from workloads.errors import InputError, did_you_mean
+
+Model = TypeVar("Model", bound=BaseModel)
+Location = Sequence[int | str]
+
+
+class Strict(BaseModel):
+    """A part of a user's file. Unknown keys are errors, and a field's docstring is its help."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class _AsTyped(RoundTripConstructor):
+    """Leaves numbers, dates and booleans as text, for the model to convert: `revision: 0123456` keeps its zero."""
+
+
+for _tag in ("int", "float", "bool", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+
+def load(path: Path, model: type[Model]) -> Model:
+    """The file at `path` as a `model`."""
+    document = read_yaml(path)
+    return validate(model, document, str(path), lambda location: line_of(document, location))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The file's keys. Every scalar but null is text, and a key with no value is left out."""
+    yaml = YAML()
+    yaml.Constructor = _AsTyped
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        document = yaml.load(text)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line
+        if isinstance(error, DuplicateKeyError):
+            key = text.splitlines()[line][error.problem_mark.column :].partition(":")[0]
+            raise InputError(f'{path}, line {line + 1}: "{key}" is given twice. Keep one.') from error
+        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Check its indent and quotes."
+        raise InputError(f"{path}, line {line + 1}: not valid YAML ({error.problem}). {hint}") from error
+    except YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from error
+    if document is None:
+        return {}
+    if not isinstance(document, dict):
+        raise InputError(f'{path} should hold lines of "key: value"')
+    for key in [key for key, value in document.items() if value is None]:
+        del document[key]
+    return document
+
+
+def validate(
+    model: type[Model], values: Mapping[str, Any], source: str, place: Callable[[Location], str] = lambda _: ""
+) -> Model:
+    """`values` as a `model`. `source` names where they came from, and `place` where in it a key is."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        lines = [f"{place(fault['loc'])}{_describe(model, fault)}" for fault in error.errors()]
+        if len(lines) == 1:
+            raise InputError(f"{source}: {lines[0]}") from None
+        raise InputError("\n  ".join([f"{source} has {len(lines)} faults", *lines])) from None
+
+
+def line_of(document: Any, location: Location) -> str:
+    """The start of a message about `location` in a document from `read_yaml`."""
+    line = None
+    for part in location:
+        marks = getattr(getattr(document, "lc", None), "data", None) or {}
+        if part in marks:
+            line, document = marks[part][0], document[part]
+    return "" if line is None else f"line {line + 1}: "
+
+
+def _describe(model: type[BaseModel], fault: ErrorDetails) -> str:
+    path = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        return f'unknown key "{path}"' + did_you_mean(str(fault["loc"][-1]).lower(), _keys(model, fault["loc"][:-1]))
+    if fault["type"] == "missing":
+        return f'"{path}" is missing'
+    if fault["type"] == "value_error":
+        return f"{path}: {fault['ctx']['error']}" if path else str(fault["ctx"]["error"])
+    # The value is left out unless it is a plain one: a mapping may hold secrets.
+    value = f' is "{fault["input"]}"' if isinstance(fault["input"], str | int | float) else ""
+    return f"{path}{value}: {fault['msg'].replace('Input should', 'it should')}"
+
+
+def _keys(model: type[BaseModel], location: Location) -> set[str]:
+    """The keys allowed at `location`. Parts of it that are no field (list indices, map keys) are passed over."""
+    models = [model]
+    for part in location:
+        fields = [m.model_fields[str(part)].annotation for m in models if part in m.model_fields]
+        models = [inner for field in fields for inner in _models(field)] or models
+    return {field.alias or name for m in models for name, field in m.model_fields.items()}
+
+
+def _models(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and not typing.get_args(annotation) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _models(argument)

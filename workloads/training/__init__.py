@@ -1,0 +1,1 @@
+"""The model, the loop and evaluation. Knows torch.distributed, and not Ray, Kubernetes or the store."""
