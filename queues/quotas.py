@@ -1,0 +1,79 @@
+"""Each team's quota in each pool. Users state GPUs; processors and memory follow, so that GPUs alone bind."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from queues.pools import HEAD, SUBMITTER, Pool, head_pool, heads_per_node, pod_sizes, pool_faults
+from queues.resources import Resources
+
+Teams = Mapping[str, Mapping[str, int]]
+"""GPUs by team and pool. With no teams there is one queue, which has everything."""
+
+COHORT = "shared-cohort"
+
+
+@dataclass(frozen=True)
+class Quota:
+    resources: Resources
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    """The LocalQueue's, which is what a job names."""
+    cluster_queue: str
+    cohort: str | None
+    quotas: dict[str, Quota]
+    """By pool."""
+
+
+def derive_queues(pools: Sequence[Pool], teams: Teams) -> list[Queue]:
+    if not teams:
+        whole = {pool.name: Quota(pool.room * pool.max_nodes, pool.total_gpus) for pool in pools}
+        return [Queue("default", "cluster-queue", None, whole)]
+    return [
+        Queue(team, f"{team}-cq", COHORT, {pool.name: _quota(pool, pools, teams, team) for pool in pools})
+        for team in teams
+    ]
+
+
+def most_jobs(pools: Sequence[Pool]) -> int:
+    """How many heads fit at once. Below the number of GPUs, small jobs can wait for a head while GPUs are free."""
+    return heads_per_node(pools) * head_pool(pools).max_nodes
+
+
+def queue_faults(pools: Sequence[Pool], teams: Teams) -> list[str]:
+    """Every reason why these pools and teams make no working queues."""
+    faults = pool_faults(pools)
+    gpu_pools = {pool.name: pool for pool in pools if pool.gpus}
+    for team, gpus in teams.items():
+        faults += [
+            f'team "{team}" has GPUs in "{name}", which is no GPU pool (there are: {", ".join(gpu_pools) or "none"})'
+            for name in gpus
+            if name not in gpu_pools
+        ]
+    for name, pool in gpu_pools.items():
+        given = sum(gpus.get(name, 0) for gpus in teams.values())
+        if given > pool.total_gpus:
+            faults.append(
+                f'the teams have {given} GPUs in pool "{name}", which holds {pool.total_gpus} '
+                f"({pool.max_nodes} x {pool.gpus}); give them fewer, or allow more nodes"
+            )
+    return faults
+
+
+def _quota(pool: Pool, pools: Sequence[Pool], teams: Teams, team: str) -> Quota:
+    gpus = teams[team].get(pool.name, 0)
+    workers = pod_sizes(pools).workers[pool.name] * gpus
+    if pool is not head_pool(pools):
+        return Quota(workers if pool.gpus else _part(pool.room * pool.max_nodes, teams, team), gpus)
+    for_heads = (HEAD + SUBMITTER) * most_jobs(pools) if pool.gpus else pool.room * pool.max_nodes
+    # A team without a head of its own would borrow one, and be preempted while within its GPUs.
+    return Quota(workers + _part(for_heads, teams, team).at_least(HEAD + SUBMITTER), gpus)
+
+
+def _part(whole: Resources, teams: Teams, team: str) -> Resources:
+    """A team's part of what has no GPU, in proportion to its GPUs."""
+    weights = {name: max(1, sum(gpus.values())) for name, gpus in teams.items()}
+    return whole * weights[team] // sum(weights.values())

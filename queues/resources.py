@@ -1,0 +1,65 @@
+"""Kubernetes quantities, and arithmetic on processor and memory."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+_BINARY = {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)}
+_DECIMAL = {prefix: Decimal(1000) ** power for power, prefix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
+_UNITS = _BINARY | _DECIMAL
+_QUANTITY = re.compile(rf"(\d+\.?\d*(?:[eE][-+]?\d+)?|\.\d+)({'|'.join(_UNITS)})")
+
+
+def quantity(text: str | int | float) -> Decimal:
+    """A Kubernetes quantity such as 500m or 16Gi, in cores, bytes or pieces."""
+    match = _QUANTITY.fullmatch(str(text))
+    if not match:
+        raise ValueError(f'"{text}" is not a Kubernetes quantity, such as 4, 500m or 16Gi')
+    return Decimal(match[1]) * _UNITS[match[2]]
+
+
+@dataclass(frozen=True)
+class Resources:
+    millicpus: int
+    memory_mib: int
+
+    @classmethod
+    def of(cls, cpu: str | int | float, memory: str | int) -> "Resources":
+        """From Kubernetes quantities: `Resources.of("500m", "16Gi")`."""
+        return cls(int(quantity(cpu) * 1000), int(quantity(memory) / _BINARY["Mi"]))
+
+    def __add__(self, other: "Resources") -> "Resources":
+        return Resources(self.millicpus + other.millicpus, self.memory_mib + other.memory_mib)
+
+    def __sub__(self, other: "Resources") -> "Resources":
+        return self + other * -1
+
+    def __mul__(self, times: int) -> "Resources":
+        return Resources(self.millicpus * times, self.memory_mib * times)
+
+    def __floordiv__(self, parts: int) -> "Resources":
+        return Resources(self.millicpus // parts, self.memory_mib // parts)
+
+    def holds(self, other: "Resources") -> int:
+        """How many of `other` fit in this."""
+        return max(0, min(self.millicpus // other.millicpus, self.memory_mib // other.memory_mib))
+
+    def at_most(self, other: "Resources") -> "Resources":
+        return Resources(min(self.millicpus, other.millicpus), min(self.memory_mib, other.memory_mib))
+
+    def at_least(self, other: "Resources") -> "Resources":
+        return Resources(max(self.millicpus, other.millicpus), max(self.memory_mib, other.memory_mib))
+
+    def quantities(self) -> dict[str, str]:
+        """Spelt as the API server spells them, so that a stored manifest compares equal to the one sent."""
+        cpu = f"{self.millicpus}m" if self.millicpus % 1000 else str(self.millicpus // 1000)
+        amount, units = self.memory_mib, ["Mi", "Gi", "Ti", "Pi"]
+        while amount and amount % 1024 == 0:
+            amount, units = amount // 1024, units[1:]
+        return {"cpu": cpu, "memory": f"{amount}{units[0]}" if amount else "0"}
+
+    def __str__(self) -> str:
+        return f"{self.millicpus / 1000:g} CPUs and {self.memory_mib / 1024:.1f} GiB"
+
+
+NOTHING = Resources(0, 0)

@@ -1,0 +1,39 @@
+"""The rights that a submitter needs, as RBAC rules."""
+
+from typing import Any
+
+Rule = dict[str, Any]
+
+_READ = ["get", "list", "watch"]
+_WRITE = ["create", "patch", "delete"]
+
+
+def namespace_rules(store_secret: str | None = None) -> list[Rule]:
+    """For a Role in the jobs' namespace. No Secret can be read but the store's."""
+    rules = [
+        _rule("ray.io", ["rayjobs"], _READ + _WRITE),
+        _rule("ray.io", ["rayclusters"], _READ),
+        _rule("", ["configmaps"], _READ + _WRITE),
+        _rule("", ["secrets"], _WRITE),
+        _rule("networking.k8s.io", ["networkpolicies"], _READ + _WRITE),
+        _rule("", ["pods", "pods/log", "events", "serviceaccounts", "persistentvolumeclaims"], _READ),
+        _rule("batch", ["jobs"], _READ),
+        _rule("kueue.x-k8s.io", ["localqueues"], _READ),
+        # Cancelling a job deactivates its Workload.
+        _rule("kueue.x-k8s.io", ["workloads"], [*_READ, "patch"]),
+    ]
+    if store_secret:
+        rules.append({**_rule("", ["secrets"], ["get"]), "resourceNames": [store_secret]})
+    return rules
+
+
+def cluster_rules() -> list[Rule]:
+    """For a ClusterRole. Jobs run without these, but their checks and verdicts then have fewer numbers."""
+    return [
+        _rule("kueue.x-k8s.io", ["clusterqueues", "cohorts", "resourceflavors", "workloadpriorityclasses"], _READ),
+        _rule("", ["nodes"], _READ),
+    ]
+
+
+def _rule(group: str, resources: list[str], verbs: list[str]) -> Rule:
+    return {"apiGroups": [group], "resources": resources, "verbs": list(verbs)}
