@@ -1,0 +1,42 @@
+"""Installs the programs that tests need, once, outside the checkout. A test that cannot have one skips."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "tuneyard-programs")
+
+
+def conda_prefix(*packages):
+    """The folder of an environment with these conda-forge packages, such as "helm=3.19"."""
+    return _installed(packages, "micromamba", lambda prefix: ["create", "-qy", "-p", prefix, "-c", "conda-forge"])
+
+
+def conda_program(name, *packages):
+    return conda_prefix(*packages) / "bin" / name
+
+
+def npm_program(name, package):
+    prefix = _installed([package], "npm", lambda prefix: ["install", "--no-audit", "--no-fund", "--prefix", prefix])
+    return prefix / "node_modules" / ".bin" / name
+
+
+def _installed(packages, installer, arguments):
+    prefix = CACHE / re.sub(r"[^\w.-]", "-", "_".join(packages))[:100]
+    done = Path(f"{prefix}.done")
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{prefix}.lock"):
+        if not done.exists():
+            if not shutil.which(installer):
+                pytest.skip(f"{' '.join(packages)} is installed with {installer}, which is not on PATH")
+            shutil.rmtree(prefix, ignore_errors=True)
+            ran = subprocess.run([installer, *arguments(prefix), *packages], capture_output=True, text=True)
+            if ran.returncode:
+                pytest.skip(f"{installer} cannot install {' '.join(packages)}: {ran.stderr[-500:]}")
+            done.touch()
+    return prefix

@@ -1,0 +1,157 @@
+"""Finds a base model, by Hugging Face name or by folder. Imports no torch."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import tenacity
+
+from workloads.errors import InputError, UnavailableError
+
+Result = TypeVar("Result")
+log = logging.getLogger(__name__)
+
+SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
+# Many repositories hold the weights again, for other runtimes.
+COPIES = ["*/*", "consolidated*"]
+# In seconds. The hub counts requests in windows of five minutes, so a 429 can last that long.
+FIRST_WAIT, LONGEST_WAIT, BUSY_PATIENCE = 1.0, 60.0, 360.0
+UNREACHABLE_TRIES = 4
+
+
+class Model(NamedTuple):
+    folder: Path
+    revision: str | None
+    """The commit on the hub; None for a folder."""
+
+
+def is_folder(model: str) -> bool:
+    """Whether `model` means a folder, existing or not. A hub name has one slash at most."""
+    return model.startswith(("/", ".", "~")) or model.count("/") > 1 or Path(model).is_dir()
+
+
+def fetch(model: str, revision: str | None, *, weights: bool) -> Model:
+    """The model on this disk: its config and tokenizer, and its weights if asked."""
+    if is_folder(model):
+        return Model(_checked_folder(model, weights), None)
+    from filelock import FileLock
+    from huggingface_hub import snapshot_download
+
+    def download(*patterns: str) -> Path:
+        wanted = [*SMALL_FILES, *patterns]
+        found = _ask(
+            model, lambda: snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=COPIES)
+        )
+        return Path(str(found))
+
+    # Ranks in one pod take turns, so that the first downloads and the rest find the files on disk.
+    turn = hashlib.sha256(f"{os.getuid()} {model} {weights}".encode()).hexdigest()[:16]
+    with FileLock(Path(tempfile.gettempdir(), f"tuneyard-{turn}.lock")):
+        folder = download("*.safetensors") if weights else download()
+        if weights and not any(folder.glob("*.safetensors")):
+            folder = download("pytorch_model*.bin")
+    if not (folder / "config.json").exists():
+        raise InputError(f'"{model}" has no config.json, so it is not a transformers model. Name the original model.')
+    return Model(folder, folder.name)
+
+
+def tensor_shapes(model: str, revision: str | None) -> dict[str, tuple[int, ...]]:
+    """The model's tensors, from its safetensors headers alone. Empty for weights in another format."""
+    from huggingface_hub import get_safetensors_metadata
+    from huggingface_hub.errors import NotASafetensorsRepoError
+
+    folder = fetch(model, revision, weights=False).folder
+    files = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
+    if is_folder(model) or [path.name for path in files] == ["model.safetensors"]:
+        return {name: shape for path in files for name, shape in _shapes_in(path).items()}
+    try:
+        headers = _ask(model, lambda: get_safetensors_metadata(model, revision=revision)).files_metadata.values()
+    except NotASafetensorsRepoError:
+        return {}
+    return {name: tuple(tensor.shape) for header in headers for name, tensor in header.tensors.items()}
+
+
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged ({error}). Copy or download it again.") from error
+
+
+def _checked_folder(model: str, weights: bool) -> Path:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        raise InputError(f"model: there is no folder {folder}. Give a folder, or a Hugging Face name: OWNER/MODEL.")
+    if not (folder / "config.json").exists():
+        raise InputError(f"model: {folder} has no config.json. Give a folder that save_pretrained wrote.")
+    if weights and not [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]:
+        raise InputError(f"model: {folder} has no weights. Copy its .safetensors files there too.")
+    return folder.resolve()
+
+
+def _ask(model: str, request: Callable[[], Result]) -> Result:
+    """Waits out a busy hub, and puts its refusals into words."""
+    import httpx2
+    from huggingface_hub import errors
+
+    def give_up(state: tenacity.RetryCallState) -> bool:
+        if state.outcome and _status(state.outcome.exception()) is None:
+            return state.attempt_number >= UNREACHABLE_TRIES
+        return state.idle_for >= BUSY_PATIENCE
+
+    def transient(error: BaseException) -> bool:
+        status = _status(error)
+        if status is not None:
+            return status in (408, 429) or status >= 500
+        offline = isinstance(error.__cause__, errors.OfflineModeIsEnabled)
+        return isinstance(error, errors.LocalEntryNotFoundError | httpx2.TransportError) and not offline
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(transient),
+        wait=tenacity.wait_exponential_jitter(FIRST_WAIT, LONGEST_WAIT, jitter=FIRST_WAIT),
+        stop=give_up,
+        before_sleep=lambda state: log.info(
+            "The model hub is not answering; trying again in %.0f s", state.upcoming_sleep
+        ),
+        reraise=True,
+    )
+    try:
+        return retrying(request)
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f'the model "{model}" is gated. Accept its terms at https://huggingface.co/{model}, '
+            "then set HF_TOKEN or run: hf auth login"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f'revision: the model "{model}" has no such branch, tag or commit') from error
+    except (OSError, errors.HFValidationError, httpx2.HTTPError) as error:
+        if transient(error):
+            raise UnavailableError(
+                f'cannot reach the model hub for "{model}" ({_status(error) or "no connection"}). '
+                "Try again, set HF_ENDPOINT to a mirror, or give the model as a folder."
+            ) from error
+        if _status(error) or isinstance(error, errors.HFValidationError):
+            raise InputError(
+                f'unknown model "{model}": it is neither a folder nor a model that the hub shows you. '
+                "Check the spelling; for a private model, set HF_TOKEN."
+            ) from error
+        if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+            raise InputError(
+                f'the model "{model}" is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or give a folder.'
+            ) from error
+        raise
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status behind `error`, which huggingface_hub may have wrapped."""
+    if error is None:
+        return None
+    response = getattr(error, "response", None)
+    return _status(error.__cause__) if response is None else response.status_code

@@ -1,0 +1,1 @@
+"""The store: Azure Blob, S3 or a folder, and what Tuneyard keeps in it."""

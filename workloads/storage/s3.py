@@ -1,0 +1,64 @@
+"""S3, and stores that speak its protocol."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from obstore.store import S3Store
+
+from workloads.errors import InputError
+from workloads.storage.backend import Backend, http_options
+
+URL = re.compile(r"s3://(?P<bucket>[a-z0-9][a-z0-9.-]{2,62})(/(?P<prefix>.*))?")
+FIX = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to an identity that can read and write it."
+
+
+def backend(url: str, environ: Mapping[str, str]) -> Backend:
+    parts = URL.fullmatch(url)
+    if not parts:
+        raise InputError(f"{url} should read s3://BUCKET/, with the bucket in lower case")
+
+    def connect() -> S3Store:
+        keys = {
+            "access_key_id": environ.get("AWS_ACCESS_KEY_ID"),
+            "secret_access_key": environ.get("AWS_SECRET_ACCESS_KEY"),
+        }
+        settings = keys | {"session_token": environ.get("AWS_SESSION_TOKEN")} if all(keys.values()) else _profile(url)
+        for name, variables in {
+            "endpoint": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"),
+            "region": ("AWS_REGION", "AWS_DEFAULT_REGION"),
+        }.items():
+            settings[name] = next(filter(None, map(environ.get, variables)), settings.get(name))
+        given: dict[str, Any] = {name: value for name, value in settings.items() if value}
+        return S3Store(parts["bucket"], **given, **http_options(given.get("endpoint", "")))
+
+    return Backend(connect, parts["prefix"] or "", FIX)
+
+
+def _profile(url: str) -> dict[str, Any]:
+    """AWS's own look-up (profiles, single sign-on, web identity), less its probe of the metadata address."""
+    import botocore.session
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    def current() -> dict[str, Any]:
+        keys = credentials.get_frozen_credentials()
+        again = datetime.now(UTC) + timedelta(minutes=10)  # botocore renews them when they need it
+        return {
+            "access_key_id": keys.access_key,
+            "secret_access_key": keys.secret_key,
+            "token": keys.token,
+            "expires_at": again,
+        }
+
+    try:
+        session = botocore.session.get_session()
+        session.get_component("credential_provider").remove("iam-role")
+        credentials = session.get_credentials()
+        if credentials is None:
+            raise InputError(f"there are no credentials for {url}. {FIX}")
+        current()
+        profile = session.get_scoped_config()
+    except (BotoCoreError, ClientError) as error:
+        raise InputError(f"cannot sign in to {url}: {error}") from error
+    return {"credential_provider": current, "region": profile.get("region"), "endpoint": profile.get("endpoint_url")}
