@@ -5,6 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 1e-2}
+"""By precision, how far a reproduced held-out loss may be from training's: an absolute difference, in nats per label.
+
+The two differ by rounding alone, since they batch the rows differently and PEFT computes the adapter in fp32.
+"""
+
 
 @dataclass(frozen=True)
 class Progress:

@@ -1,0 +1,88 @@
+"""A checkpoint's content: state.json, and the weights and the optimiser's moments in safetensors files.
+
+Tensors are whole and named by parameter, so it does not matter how many workers wrote them, or how they computed.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from workloads.errors import JobError
+from workloads.training.contract import Checkpoints
+from workloads.training.team import Team
+from workloads.training.weights import MOMENTS, Weights
+
+VERSION = 1
+_FILE_BYTES = 2**31
+
+
+@dataclass
+class State:
+    """All of a run but its tensors."""
+
+    loss_before: float
+    answers_before: list[str]
+    loss_scale: float
+    step: int = 0
+    rows: int = 0
+    seconds: float = 0
+
+
+def save(checkpoints: Checkpoints, state: State, weights: Weights, team: Team) -> None:
+    """Every worker calls it."""
+    files = _files(weights)
+
+    def write(folder: Path) -> None:
+        (folder / "state.json").write_text(json.dumps({"version": VERSION, **asdict(state)}), encoding="utf-8")
+        for number, tensors in enumerate(files):
+            save_file(tensors, folder / f"tensors-{number:05}.safetensors")
+
+    if team.leads:
+        checkpoints.save(state.step, write)
+    if weights.in_lockstep:
+        for _ in files:  # the leader needs every worker's part of each tensor
+            pass
+
+
+def load(folder: Path, weights: Weights) -> State:
+    state = json.loads((folder / "state.json").read_text(encoding="utf-8"))
+    if (version := state.pop("version")) != VERSION:
+        raise JobError(
+            f"the run's checkpoint has format {version}, and this release reads format {VERSION}. "
+            f"Resume it with the release that started it, or submit under a new name."
+        )
+    wanted = _tensors(weights)
+    for path in sorted(folder.glob("tensors-*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name in wanted.keys() & file.keys():
+                weights.assign(wanted.pop(name), file.get_tensor(name))
+    if wanted:
+        raise JobError(f"the run's checkpoint lacks {min(wanted)}, so it is another model's. Submit under a new name.")
+    weights.refresh()
+    return State(**state)
+
+
+def _tensors(weights: Weights) -> dict[str, Tensor]:
+    return {
+        f"{moment or 'weight'}/{name}": value
+        for moment in (None, *MOMENTS)
+        for name, value in weights.values(moment).items()
+    }
+
+
+def _files(weights: Weights) -> Iterator[dict[str, Tensor]]:
+    """A file's worth at a time, since a large model's whole state outgrows a worker's memory."""
+    tensors: dict[str, Tensor] = {}
+    size = 0
+    for name, value in _tensors(weights).items():
+        if size >= _FILE_BYTES:
+            yield tensors
+            tensors, size = {}, 0
+        tensors[name] = weights.whole(value)
+        size += tensors[name].nbytes
+    yield tensors

@@ -1,0 +1,91 @@
+"""The optimiser's steps, from wherever the run stands to its end."""
+
+import math
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from workloads.errors import JobError
+from workloads.training import checkpoint
+from workloads.training.checkpoint import State
+from workloads.training.contract import Checkpoints, Progress, Reporter
+from workloads.training.engine import Engine
+from workloads.training.schedule import Rows, Schedule, rate_factor
+from workloads.training.team import Team
+from workloads.training.weights import Weights
+
+if TYPE_CHECKING:
+    from workloads.job import Job
+
+LARGEST_NORM = 1.0
+_PACE_STEPS = 50
+
+
+def first_loss_scale(precision: str) -> float:
+    """Small gradients vanish in fp16 unless the loss is scaled up."""
+    return 2.0**14 if precision == "fp16" else 1.0
+
+
+def run(
+    job: "Job",
+    schedule: Schedule,
+    state: State,
+    engine: Engine,
+    weights: Weights,
+    team: Team,
+    checkpoints: Checkpoints,
+    reporter: Reporter,
+) -> None:
+    """Advances `state` and `weights` to the end of the schedule."""
+    saved = last = time.monotonic()
+    pace: deque[tuple[int, float]] = deque(maxlen=_PACE_STEPS)
+    for rows in schedule.steps(state.step):
+        # Clocks differ, so the leader's decides for all.
+        due = team.leads and time.monotonic() - saved >= job.checkpoint_seconds
+        loss, due, norm = _gradient(rows, job.seed, state, engine, weights, team, due)
+        if not math.isfinite(loss + norm):
+            raise JobError(not_finite("gradient" if math.isfinite(loss) else "loss", state, job))
+        rate = job.learning_rate * rate_factor(state.step, len(schedule), job.warmup, job.schedule)
+        weights.update(state.step, rate, min(1, LARGEST_NORM / (norm + 1e-6)) / state.loss_scale)
+
+        now = time.monotonic()
+        pace.append((len(rows), now - last))
+        state.step, state.rows, state.seconds = state.step + 1, state.rows + len(rows), state.seconds + now - last
+        last = now
+        if team.leads:
+            recent_rows, seconds = map(sum, zip(*pace, strict=True))
+            left = (len(schedule) - state.step) * seconds / len(pace)
+            reporter.progress(Progress(state.step, len(schedule), loss, rate, recent_rows / seconds, left))
+        if due:
+            checkpoint.save(checkpoints, state, weights, team)
+            saved = time.monotonic()
+
+
+def not_finite(what: str, state: State, job: "Job") -> str:
+    """The message for a loss or gradient that is NaN or infinite."""
+    overflow = "fp16 overflows on some models: use --precision fp32, or a card with bf16"
+    in_fp16 = state.loss_scale > 1 or job.precision == "fp16"
+    if state.step == 0:
+        cause = overflow if in_fp16 else f"the weights of {job.model} may be damaged: fetch them again"
+        return f"the {what} is not finite before any training; {cause}."
+    return (
+        f"the {what} is not finite after {state.step} steps: training diverged. Submit under a new name with a "
+        f"--learning-rate below {job.learning_rate:g}.{f' Also, {overflow}.' if in_fp16 else ''}"
+    )
+
+
+def _gradient(
+    rows: Rows, seed: int, state: State, engine: Engine, weights: Weights, team: Team, due: bool
+) -> tuple[float, bool, float]:
+    """The step's mean loss, whether a checkpoint is due, and the gradient's norm."""
+    while True:
+        # Dropout is seeded by the step, so a resumed run needs no saved generator.
+        torch.manual_seed(int(np.random.SeedSequence([seed, state.step, team.rank]).generate_state(1)[0]))
+        weights.clear()
+        loss, due, norm = weights.combine(engine.backward(rows, weights, state.loss_scale), due)
+        if math.isfinite(norm) or not math.isfinite(loss) or state.loss_scale <= 1:
+            return loss, due, norm / state.loss_scale
+        state.loss_scale /= 2  # the scaled gradient overflowed: the step is done again, not skipped

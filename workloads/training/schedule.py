@@ -1,0 +1,71 @@
+"""Which rows each step trains on, which worker takes each, and at what rate. All of it is known in advance."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from workloads.data.example import Example
+
+Rows = Sequence[Example]
+
+_DECAYS = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1.0,
+}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The order depends on the seed alone, so a run resumes exactly, and on any number of workers."""
+
+    examples: Rows
+    batch_size: int
+    epochs: float
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.examples) / self.batch_size)
+
+    def __len__(self) -> int:
+        # Rounded first: 1.1 epochs of 50 steps are 55.00000000000001.
+        return max(1, math.ceil(round(self.epochs * self.steps_per_epoch, 6)))
+
+    def steps(self, first: int = 0) -> Iterator[Rows]:
+        """The rows of each step from `first` on. An epoch's last step may be short."""
+        for step in range(first, len(self)):
+            epoch, place = divmod(step, self.steps_per_epoch)
+            if place == 0 or step == first:
+                order = np.random.default_rng([self.seed, epoch]).permutation(len(self.examples))
+            yield [self.examples[int(i)] for i in order[place * self.batch_size :][: self.batch_size]]
+
+
+def rate_factor(step: int, steps: int, warmup: float, decay: str) -> float:
+    """The share of the peak learning rate at `step`. It is never zero, which would waste the step."""
+    rising = math.ceil(round(warmup * steps, 6))
+    if step < rising:
+        return (step + 1) / min(rising + 1, steps)
+    return _DECAYS[decay]((step - rising) / (steps - rising))
+
+
+def deal(rows: Rows, hands: int, prefix: int = 0) -> list[list[Example]]:
+    """Splits rows into `hands` of about equal tokens, not counting a shared `prefix`. A hand may be empty."""
+    dealt: list[list[Example]] = [[] for _ in range(hands)]
+    tokens = [0] * hands
+    for row in sorted(rows, key=lambda row: -len(row.ids)):
+        lightest = tokens.index(min(tokens))
+        dealt[lightest].append(row)
+        tokens[lightest] += len(row.ids) - prefix
+    return dealt
+
+
+def count_labels(rows: Rows) -> int:
+    return sum(int(np.count_nonzero(row.trained)) for row in rows)
+
+
+def prompt_length(row: Example) -> int:
+    """The tokens before the first label."""
+    return int(row.trained.argmax())
