@@ -1,0 +1,4 @@
+controllerManager:
+  manager:
+    image:
+      repository: registry.example.com/kueue/kueue

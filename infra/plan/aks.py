@@ -1,0 +1,216 @@
+"""A platform on a new AKS cluster."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import queues
+from infra.plan import azure, vms
+from infra.plan.parts import GPU_TAINT, POOL_LABEL, SERVICE_ACCOUNT, Machines, Site
+from infra.plan.shapes import queue_pool
+from infra.spec import Aks, Platform, Pool, Shape
+from workloads.errors import did_you_mean
+from workloads.storage.azure import URL as AZURE_URL
+
+SYSTEM_TAINT = queues.Taint("CriticalAddonsOnly", "true")
+SPOT_TAINT = queues.Taint("kubernetes.azure.com/scalesetpriority", "spot")
+NETWORK = {
+    "network_plugin": "azure",
+    "network_plugin_mode": "overlay",
+    "network_dataplane": "cilium",
+    "network_policy": "cilium",
+    "load_balancer_sku": "standard",
+}
+# A new GPU node counts as still starting until the operator has built its driver, which the default 15m can cut short.
+AUTOSCALER = {"expander": "least-waste", "max_node_provision_time": "30m"}
+# By default the toolkit writes a containerd drop-in that Ubuntu 24.04's containerd rejects, and the node is lost.
+GPU_VALUES = {"toolkit": {"env": [{"name": "RUNTIME_CONFIG_SOURCE", "value": "file"}]}}
+
+
+def plan_aks(platform: Platform, aks: Aks) -> Site:
+    sized = [_sized(pool) for pool in platform.pools]
+    workers = [pool for pool in sized if pool.size and pool.shape]
+    system = _sized(Pool(name="system", size=aks.system_size, min=2, max=2, disk=128, taints=[str(SYSTEM_TAINT)]))
+    heads = _heads(aks, workers)
+    pools = [heads, *workers] if heads.shape else workers
+    storage = None if platform.store else _storage(platform, aks)
+    resources = azure.Azure(
+        subscription=aks.subscription,
+        location=aks.location,
+        group=f"{platform.name}-cluster",
+        cluster=platform.name,
+        node_group=f"{platform.name}-nodes",
+        kubernetes=aks.kubernetes,
+        entra=bool(platform.users),
+        network=NETWORK,
+        autoscaler=AUTOSCALER,
+        system_pool=_node_pool(system),
+        pools=[_node_pool(pool) for pool in pools],
+        identity=f"{platform.name}-jobs",
+        subjects={"jobs": f"system:serviceaccount:{platform.namespace}:{SERVICE_ACCOUNT}"},
+        storage=storage,
+        roles=[],
+        check_quota=aks.check_quota,
+    )
+    where = {"name": platform.name, "cluster.location": aks.location, "subscription": azure.SUBSCRIPTION}
+    return Site(
+        cluster=replace(resources, roles=list(_roles(platform, aks, resources))),
+        pools=[_queue_pool(pool) for pool in pools],
+        machines=[Machines(p.name, str(p.size), p.min, p.max, _shape(p).price, p.spot) for p in [system, *pools]],
+        store=f"azure://{storage.container}@{storage.account}.blob.core.windows.net/"
+        if storage
+        else f"{platform.store}",
+        owns_store=storage is not None,
+        owns_cluster=True,
+        account_annotations={"azure.workload.identity/client-id": azure.JOB_CLIENT},
+        # On the system pool, operators keep no autoscaled node alive.
+        operator_labels={"kubernetes.azure.com/mode": "system"},
+        operator_taints=(SYSTEM_TAINT,),
+        gpu_values=GPU_VALUES,
+        fixed_cluster=where
+        | {"cluster.system_size": str(system.size)}
+        | ({"Entra sign-in (on while users has an entry)": "on"} if platform.users else {}),
+        fixed_storage=where | {"cluster.storage_account": storage.account} if storage else {},
+        goes=[f"the AKS cluster {platform.name} and its nodes, with the resource group {resources.group}"],
+        stays=[f"the resource group {storage.group}: the storage account, and people's access to it"]
+        if storage
+        else [],
+        notes=[f"Costs are {vms.PRICES}, for VMs alone: disks, the load balancer and storage come on top."],
+        faults=[
+            *_fixed_pool_faults(system, heads),
+            *(fault for pool in sized for fault in _pool_faults(pool)),
+            *_access_faults(platform, aks),
+        ],
+    )
+
+
+def _sized(pool: Pool) -> Pool:
+    size = pool.size and vms.spelling(pool.size)
+    return pool.model_copy(update={"size": size, "shape": pool.shape or vms.shape_of(size or "")})
+
+
+def _shape(pool: Pool) -> Shape:
+    """A pool with no shape is a fault, and the stand-in only lets the other faults be found."""
+    return pool.shape or Shape(cpus=1, memory=1)
+
+
+def _heads(aks: Aks, workers: list[Pool]) -> Pool:
+    one = _sized(Pool(name="heads", size=aks.head_size, disk=256))
+    per_node = max(1, queues.most_jobs([_queue_pool(one)]))
+    gpus = sum(_shape(pool).gpus * pool.max for pool in workers)
+    return one.model_copy(update={"max": aks.head_nodes or max(1, math.ceil(gpus / per_node))})
+
+
+def _queue_pool(pool: Pool) -> queues.Pool:
+    shape = _shape(pool)
+    taints = ([GPU_TAINT] if shape.gpus else []) + ([SPOT_TAINT] if pool.spot else [])
+    allocatable = queues.aks_allocatable(shape.cpus, shape.memory, azure.MAX_PODS)
+    return queue_pool(pool, shape, allocatable, {POOL_LABEL: pool.name}, taints)
+
+
+def _node_pool(pool: Pool) -> azure.NodePool:
+    return azure.NodePool(
+        name=pool.name,
+        size=str(pool.size),
+        cpus=_shape(pool).cpus,
+        min_nodes=pool.min,
+        max_nodes=pool.max,
+        disk_gib=pool.disk,
+        labels=pool.labels | {POOL_LABEL: pool.name} | ({SPOT_TAINT.key: SPOT_TAINT.value} if pool.spot else {}),
+        # AKS wants the equals sign even where there is no value.
+        taints=[f"{taint.key}={taint.value}:{taint.effect}" for taint in _queue_pool(pool).taints],
+        spot=pool.spot,
+        gpu=_shape(pool).gpus > 0,
+    )
+
+
+def _storage(platform: Platform, aks: Aks) -> azure.Storage:
+    account = aks.storage_account or azure.STORAGE_ACCOUNT
+    return azure.Storage(group=f"{platform.name}-storage", account=account, stem=platform.name.replace("-", "")[:14])
+
+
+def _roles(platform: Platform, aks: Aks, resources: azure.Azure) -> Iterator[azure.Role]:
+    users = list(dict.fromkeys(user.id for user in platform.users if user.id))
+    if scope := _container_id(platform, aks, resources.storage):
+        role = "Storage Blob Data Contributor"
+        yield azure.Role(
+            holder="jobs", principal=azure.JOB_PRINCIPAL, role=role, on="store", scope=scope, new_identity=True
+        )
+        # Who reaches a store that was there before is its owner's affair, and they may have these roles already.
+        for person in [azure.DEPLOYER, *users] if resources.storage else []:
+            yield azure.Role(holder=person, principal=person, role=role, on="store", scope=scope, kept=True)
+    cluster = _id(resources.group, f"Microsoft.ContainerService/managedClusters/{resources.cluster}")
+    for user in users:
+        role = "Azure Kubernetes Service Cluster User Role"
+        yield azure.Role(holder=user, principal=user, role=role, on="cluster", scope=cluster)
+    if aks.registry:
+        yield azure.Role(
+            holder="nodes",
+            principal=azure.KUBELET_PRINCIPAL,
+            role="AcrPull",
+            on="registry",
+            scope=aks.registry,
+            new_identity=True,
+        )
+
+
+def _container_id(platform: Platform, aks: Aks, storage: azure.Storage | None) -> str | None:
+    if storage:
+        group, account, container = storage.group, storage.account, storage.container
+    elif aks.store_group and (url := AZURE_URL.fullmatch(platform.store or "")):
+        group, account, container = aks.store_group, url["account"], url["container"]
+    else:
+        return None
+    return _id(group, f"Microsoft.Storage/storageAccounts/{account}/blobServices/default/containers/{container}")
+
+
+def _id(group: str, path: str) -> str:
+    return f"/subscriptions/{azure.SUBSCRIPTION}/resourceGroups/{group}/providers/{path}"
+
+
+def _fixed_pool_faults(system: Pool, heads: Pool) -> Iterator[str]:
+    for key, pool in [("system_size", system), ("head_size", heads)]:
+        if not pool.shape or pool.shape.gpus or pool.shape.cpus < 4:
+            yield f'cluster.{key}: "{pool.size}" must be a D or E size of 4 to 48 cores, such as Standard_D8s_v5'
+
+
+def _pool_faults(pool: Pool) -> Iterator[str]:
+    start = f'pool "{pool.name}"'
+    if pool.name in {"system", "heads"}:
+        yield f"{start}: the platform has a pool of that name; choose another"
+    if not re.fullmatch(r"[a-z][a-z0-9]{0,11}", pool.name):
+        yield f"{start}: AKS allows a name of at most 12 of a-z and 0-9, with no hyphen"
+    if not pool.size:
+        yield f"{start} needs a size, such as Standard_NC24ads_A100_v4"
+    elif not pool.shape:
+        yield (
+            f'{start}: the size "{pool.size}" is not listed{did_you_mean(pool.size, vms.GPU_SIZES) or "."} To use it '
+            "as it is, add shape: {cpus: 24, memory: 220, gpus: 1, gpu: A100, gpu_memory: 80}, with its own numbers"
+        )
+    elif not pool.shape.gpus:
+        yield f"{start} has no GPU. Heads have a pool of their own, which cluster.head_size sets"
+    elif re.search(r"(?i)_A10_v5|_MI\d|_V\d{3}_", pool.size):
+        yield f"{start}: {pool.size} cannot use the CUDA driver that the GPU operator installs; choose an NC or ND size"
+    if pool.max > 1000:
+        yield f"{start}: AKS allows at most 1,000 nodes in a pool"
+    for key in [key for key in pool.labels if re.match(r"(.*\.)?(kubernetes\.(azure\.com|io)|k8s\.io)/", key)]:
+        yield f'{start}: the label "{key}" has a prefix that AKS reserves'
+
+
+def _access_faults(platform: Platform, aks: Aks) -> Iterator[str]:
+    for user in platform.users:
+        if not user.id:
+            find = f"az ad group show --group {user.name}" if user.group else f"az ad user show --id {user.name}"
+            yield f'users: "{user.name}" needs its Entra id, as {{name: ..., id: ...}}. Find it with: {find} --query id'
+    has_keys = platform.store_env or platform.store_secret
+    if platform.store and platform.store.startswith("azure://") and not (aks.store_group or has_keys):
+        yield "store: jobs need a role on it; give the account's resource group as cluster.store_group"
+    if platform.store and platform.store.startswith("s3://") and not has_keys:
+        yield "store: jobs need its keys; add store_env: [AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION]"
+    if platform.store and platform.store.startswith("pvc://"):
+        yield "store: a volume would go with the cluster at teardown; leave store out, or name a container or bucket"
+    if platform.store and aks.storage_account:
+        yield "cluster.storage_account names an account to create, and store one that exists; keep one"
+    if has_keys and not platform.store:
+        yield "store_env and store_secret go with store; the platform's own store has no keys"

@@ -1,0 +1,148 @@
+"""The operators' Helm charts, and their values for a site."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import yaml
+
+from infra.plan.parts import Chart, Site
+from infra.spec import Addon, Platform
+from queues import Taint
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Operator:
+    chart: str
+    """Also the release's name."""
+    origin: str
+    version: str
+    namespace: str
+    values: Callable[[Platform, Site], Values]
+    serves: tuple[str, str]
+    """The API version and kind by which it shows that it is in a cluster."""
+    selector: str
+    """The labels of its Deployment."""
+    privileged: bool = False
+
+
+@dataclass(frozen=True)
+class LocalCharts:
+    """What the files that a platform names hold, by add-on."""
+
+    paths: dict[str, str] = field(default_factory=dict)
+    values: dict[str, Values] = field(default_factory=dict)
+
+
+def addons(platform: Platform, state: str) -> Iterator[tuple[str, Addon, Operator]]:
+    """The add-ons that are in `state`, each with its key in the file."""
+    for key, addon in platform.addons:
+        if addon.state == state:
+            yield key, addon, OPERATORS[key]
+
+
+def plan_charts(platform: Platform, site: Site, local: LocalCharts) -> list[Chart]:
+    charts = []
+    for key, addon, operator in addons(platform, "install"):
+        origin = (platform.charts or operator.origin).rstrip("/")
+        version = addon.version or operator.version
+        values = merged(operator.values(platform, site), local.values.get(key, {}))
+        chart = Chart(operator.chart, addon.namespace or operator.namespace, operator.chart, origin, version, values)
+        if key in local.paths:
+            chart = replace(chart, chart=local.paths[key], repository=None, version=None)
+        elif origin.startswith("oci://"):
+            chart = replace(chart, chart=f"{origin}/{operator.chart}", repository=None)
+        charts.append(chart)
+    return charts
+
+
+def merged(under: Values, over: Values) -> Values:
+    """As Helm merges values: maps key by key, while a list replaces a list."""
+    both = {key for key in under.keys() & over.keys() if isinstance(under[key], dict) and isinstance(over[key], dict)}
+    return under | over | {key: merged(under[key], over[key]) for key in both}
+
+
+def _placement(site: Site) -> Values:
+    """Where a controller runs. Where every pool is tainted and none is set aside, it has to tolerate one."""
+    crowded = not site.operator_labels and all(pool.taints for pool in site.pools)
+    taints = [*site.operator_taints, *(taint for pool in site.pools if crowded for taint in pool.taints)]
+    placement = {"nodeSelector": site.operator_labels, "tolerations": _tolerations(taints)}
+    return {key: value for key, value in placement.items() if value}
+
+
+def _tolerations(taints: list[Taint]) -> list[dict[str, str]]:
+    return [taint.toleration() for taint in dict.fromkeys(taints)]
+
+
+def _gpu_operator(_: Platform, site: Site) -> Values:
+    # A list replaces the chart's own, which tolerates nvidia.com/gpu and no other taint of a pool.
+    taints = [Taint("nvidia.com/gpu"), *(taint for pool in site.pools if pool.gpus for taint in pool.taints)]
+    discovery = [*taints, *site.operator_taints, Taint("node-role.kubernetes.io/control-plane")]
+    values = {
+        "operator": _placement(site),
+        "daemonsets": {"tolerations": _tolerations(taints)},
+        "node-feature-discovery": {
+            "master": _placement(site),
+            "gc": _placement(site),
+            "worker": {"tolerations": _tolerations(discovery)},
+        },
+    }
+    return merged(values, site.gpu_values)
+
+
+def _kuberay(_: Platform, site: Site) -> Values:
+    return _placement(site)
+
+
+def _kueue(platform: Platform, site: Site) -> Values:
+    # The chart takes this as one text, so the first settings repeat its defaults.
+    configuration = {
+        "apiVersion": "config.kueue.x-k8s.io/v1beta2",
+        "kind": "Configuration",
+        "health": {"healthProbeBindAddress": ":8081"},
+        "metrics": {"bindAddress": ":8443"},
+        "webhook": {"port": 9443},
+        "leaderElection": {"leaderElect": True, "resourceName": "c1f6bfd2.kueue.x-k8s.io"},
+        "clientConnection": {"qps": 50, "burst": 100},
+        # Its webhooks fail closed. Kept to the jobs' namespace, they cannot stop anything else in the cluster.
+        "managedJobsNamespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": platform.namespace}},
+        "integrations": {"frameworks": ["batch/job", "ray.io/rayjob"]},
+    }
+    return {
+        "controllerManager": _placement(site),
+        "managerConfig": {"controllerManagerConfigYaml": yaml.safe_dump(configuration, sort_keys=False)},
+    }
+
+
+OPERATORS = {
+    "gpu_operator": Operator(
+        chart="gpu-operator",
+        origin="https://helm.ngc.nvidia.com/nvidia",
+        version="v26.7.0",
+        namespace="gpu-operator",
+        values=_gpu_operator,
+        serves=("nvidia.com/v1", "ClusterPolicy"),
+        selector="app.kubernetes.io/component=gpu-operator",
+        privileged=True,
+    ),
+    "kuberay": Operator(
+        chart="kuberay-operator",
+        origin="https://ray-project.github.io/kuberay-helm",
+        version="1.6.2",
+        namespace="kuberay-system",
+        values=_kuberay,
+        serves=("ray.io/v1", "RayJob"),
+        selector="app.kubernetes.io/name in (kuberay, kuberay-operator)",
+    ),
+    "kueue": Operator(
+        chart="kueue",
+        origin="oci://registry.k8s.io/kueue/charts",
+        version="0.17.8",
+        namespace="kueue-system",
+        values=_kueue,
+        serves=("kueue.x-k8s.io/v1beta2", "ClusterQueue"),
+        selector="app.kubernetes.io/name=kueue",
+    ),
+}

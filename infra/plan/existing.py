@@ -1,0 +1,70 @@
+"""A platform on a cluster that is already there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import queues
+from infra.plan.parts import Machines, Site
+from infra.plan.shapes import queue_pool
+from infra.spec import Existing, Platform
+
+
+def plan_existing(platform: Platform, cluster: Existing) -> Site:
+    shaped = [(pool, pool.shape) for pool in platform.pools if pool.shape]
+    on_openshift_by_helm = cluster.openshift and platform.addons.gpu_operator.state == "install"
+    return Site(
+        cluster=cluster,
+        pools=[queue_pool(pool, shape, queues.host_allocatable(shape.cpus, shape.memory)) for pool, shape in shaped],
+        machines=[
+            Machines(pool.name, f"{shape.cpus} CPUs, {shape.memory:g} GiB", pool.min, pool.max, shape.price, pool.spot)
+            for pool, shape in shaped
+        ],
+        store=platform.store or "",
+        owns_store=False,
+        owns_cluster=False,
+        context=cluster.context,
+        namespace_labels=_namespace_labels(platform, cluster),
+        account_annotations={"azure.workload.identity/client-id": cluster.client_id} if cluster.client_id else {},
+        gpu_values=_gpu_values(cluster),
+        fixed_cluster={"name": platform.name, "cluster.context": cluster.context},
+        stays=[f"the cluster {cluster.context}, with all that the platform did not put there"],
+        notes=["NVIDIA supports its operator on OpenShift only from OperatorHub. Prefer that, and mark it installed."]
+        if on_openshift_by_helm
+        else [],
+        faults=list(_faults(platform, cluster)),
+    )
+
+
+def _namespace_labels(platform: Platform, cluster: Existing) -> dict[str, str] | None:
+    # A claim lives in the namespace, so a namespace that teardown removed would take the adapters with it.
+    if cluster.namespace_exists or (platform.store or "").startswith("pvc://"):
+        return None
+    if cluster.openshift:  # it sets the pod security labels itself
+        return {"kueue.openshift.io/managed": "true"}
+    return {"pod-security.kubernetes.io/enforce": "baseline"}
+
+
+def _gpu_values(cluster: Existing) -> dict[str, Any]:
+    values: dict[str, Any] = {"driver": {"enabled": False}} if cluster.host_driver else {}
+    if cluster.openshift:
+        values |= {"platform": {"openshift": True}, "operator": {"use_ocp_driver_toolkit": True}}
+    return values
+
+
+def _faults(platform: Platform, cluster: Existing) -> Iterator[str]:
+    for pool in platform.pools:
+        if not pool.shape:
+            yield (
+                f'pool "{pool.name}" needs the shape of one node, '
+                "such as shape: {cpus: 96, memory: 900, gpus: 8, gpu: A100, gpu_memory: 80}"
+            )
+        for key in sorted({"size", "disk"} & pool.model_fields_set):
+            yield f'pool "{pool.name}": {key} is only for a cluster that the platform builds on AKS; remove it'
+    if not platform.store:
+        yield "an existing cluster needs a store, such as store: s3://BUCKET/ or pvc://CLAIM/"
+    elif platform.store.startswith("azure://") and not (
+        cluster.client_id or platform.store_env or platform.store_secret
+    ):
+        yield "store: jobs need a way in; add cluster.client_id, or store_env: [AZURE_STORAGE_CONNECTION_STRING]"
+    elif platform.store.startswith("s3://") and not (platform.store_env or platform.store_secret):
+        yield "store: jobs need its keys; add store_env: [AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION]"

@@ -1,0 +1,106 @@
+"""What a plan is made of. It is all plain data, for Pulumi and Terraform to render."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from infra.spec import Platform
+from queues import Pool, Queue, Taint
+from workloads.record import Record
+
+Manifest = dict[str, Any]
+
+OWNER_LABEL = "tuneyard/platform"
+POOL_LABEL = "tuneyard/pool"
+GPU_TAINT = Taint("nvidia.com/gpu", "present")
+SERVICE_ACCOUNT = "ray-workload"
+
+
+@dataclass(frozen=True)
+class Machines:
+    """Like nodes, as they appear on the bill."""
+
+    name: str
+    size: str
+    min_nodes: int
+    max_nodes: int
+    price: float | None
+    """US dollars an hour for one node, on demand."""
+    spot: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """What one kind of cluster decides. The rest of a plan is the same on every kind."""
+
+    cluster: Any
+    """That kind's own resources, which only its renderers read."""
+    pools: list[Pool]
+    machines: list[Machines]
+    store: str
+    owns_store: bool
+    owns_cluster: bool
+    """Whether teardown removes the cluster itself, and so whatever is left in it."""
+    context: str | None = None
+    """The context in the user's kubeconfig, where the platform has no kubeconfig of its own."""
+    store_secret: str | None = None
+    """A Secret among `manifests` that opens the store."""
+    manifests: list[Manifest] = field(default_factory=list)
+    """Objects of this kind's own, made right after the jobs' namespace."""
+    namespace_labels: dict[str, str] | None = field(
+        # Without this, the right to create a RayJob would be the right to run a privileged pod.
+        default_factory=lambda: {"pod-security.kubernetes.io/enforce": "baseline"}
+    )
+    """None where the jobs' namespace is not the platform's to make."""
+    account_annotations: dict[str, str] = field(default_factory=dict)
+    operator_labels: dict[str, str] = field(default_factory=dict)
+    """Of the nodes where operators run."""
+    operator_taints: tuple[Taint, ...] = ()
+    gpu_values: dict[str, Any] = field(default_factory=dict)
+    """The GPU operator's values that are particular to this cluster."""
+    fixed_cluster: dict[str, str] = field(default_factory=dict)
+    """Settings that cannot change without replacing the cluster. One may be added, but not altered or dropped."""
+    fixed_storage: dict[str, str] = field(default_factory=dict)
+    goes: list[str] = field(default_factory=list)
+    """What teardown removes, in words."""
+    stays: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    """Mistakes in the file. A plan is made only of a site that has none."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    release: str
+    namespace: str
+    chart: str
+    """A name in `repository`, an oci:// address, or a path on this machine."""
+    repository: str | None
+    version: str | None
+    """None for a path."""
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Upload:
+    folder: str
+    """In the store."""
+    source: str
+    """An absolute path or a URL."""
+    viggo: bool = False
+    """Whether `source` is a folder of ViGGO's CSVs, to be checked against their hashes and converted."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Applied in the order of its fields from `site` on, and removed in the reverse order."""
+
+    platform: Platform
+    queues: list[Queue]
+    site: Site
+    chart_namespaces: list[Manifest]
+    charts: list[Chart]
+    """Independent of one another. Each is awaited until it is ready."""
+    stages: list[list[Manifest]]
+    """The objects of one stage are independent of one another. The last stage publishes the record."""
+    uploads: list[Upload]
+    record: Record

@@ -1,0 +1,135 @@
+"""From a validated platform to its plan, or to everything that stands in the way of one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import queues
+from infra.plan import objects
+from infra.plan.aks import plan_aks
+from infra.plan.charts import OPERATORS, LocalCharts, addons, plan_charts
+from infra.plan.existing import plan_existing
+from infra.plan.parts import SERVICE_ACCOUNT, Plan, Site, Upload
+from infra.spec import Platform
+from workloads.errors import InputError, did_you_mean
+from workloads.record import Record
+from workloads.storage.store import is_store_url, open_store
+
+PLANNERS: dict[str, Callable[[Platform, Any], Site]] = {"aks": plan_aks, "existing": plan_existing}
+
+VIGGO = (
+    "https://raw.githubusercontent.com/jjuraska/data2text-nlg/0f1fbbd8ac623cdb602e3f35f32e49f35dd1db5b/data/video_game"
+)
+RESERVED_FOLDERS = {"lora", "models", "runs", "uploads"}
+MOST_TAINTS = 8  # of a Kueue ResourceFlavor, and as many labels
+
+
+def make_plan(platform: Platform, folder: Path, local: LocalCharts) -> Plan:
+    """For a platform that has no faults. Its paths start from `folder`."""
+    site = plan_site(platform)
+    teams = _teams(platform, site)
+    derived = [] if platform.addons.kueue.state == "none" else queues.derive_queues(site.pools, teams)
+    kuberay = platform.addons.kuberay
+    record = Record(
+        name=platform.name,
+        store=site.store,
+        store_secret=site.store_secret or platform.store_secret or ("tuneyard-store" if platform.store_env else None),
+        namespace=platform.namespace,
+        service_account=SERVICE_ACCOUNT,
+        queues=[queue.name for queue in derived],
+        pools=site.pools,
+        sizes=queues.pod_sizes(site.pools),
+        operator_namespace=kuberay.namespace
+        or (OPERATORS["kuberay"].namespace if kuberay.state == "install" else None),
+        defaults=platform.defaults.model_dump(mode="json", exclude_unset=True),
+        context=site.context,
+    )
+    return Plan(
+        platform=platform,
+        queues=derived,
+        site=site,
+        chart_namespaces=objects.chart_namespaces(platform),
+        charts=plan_charts(platform, site, local),
+        stages=objects.stages(platform, site, teams, record),
+        uploads=plan_uploads(platform, site, folder),
+        record=record,
+    )
+
+
+def plan_site(platform: Platform) -> Site:
+    return PLANNERS[platform.cluster.kind](platform, platform.cluster)
+
+
+def plan_uploads(platform: Platform, site: Site, folder: Path) -> list[Upload]:
+    def upload(name: str, source: str) -> Upload:
+        viggo = source.partition("@")[0].lower() == "viggo"
+        source = (source.partition("@")[2] or VIGGO) if viggo else source
+        return Upload(name, source if "://" in source else str(folder / Path(source).expanduser()), viggo)
+
+    default = {"data": "viggo"} if site.owns_store else {}
+    return [upload(*entry) for entry in (default if platform.datasets is None else platform.datasets).items()]
+
+
+def faults(platform: Platform, site: Site, *, every_pool: bool = True) -> Iterator[str]:
+    """What is wrong between keys. Without `every_pool`, the file has more pools than could be read."""
+    yield from site.faults
+    names = Counter(pool.name for pool in platform.pools)
+    yield from (f'there are {count} pools named "{name}"' for name, count in names.items() if count > 1)
+    for pool in site.pools:
+        if max(len(pool.taints), len(pool.labels)) > MOST_TAINTS:
+            yield f'pool "{pool.name}": Kueue allows at most {MOST_TAINTS} taints and {MOST_TAINTS} labels'
+    if every_pool and names.keys() <= {pool.name for pool in site.pools}:
+        yield from _queue_faults(platform, site)
+    yield from _store_faults(platform)
+    yield from _addon_faults(platform)
+
+
+def _teams(platform: Platform, site: Site) -> queues.Teams:
+    gpu_pools = [pool.name for pool in site.pools if pool.gpus]
+    only = gpu_pools if len(gpu_pools) == 1 else []
+    return {
+        name: team.gpus if isinstance(team.gpus, dict) else dict.fromkeys(only, team.gpus)
+        for name, team in platform.teams.items()
+    }
+
+
+def _queue_faults(platform: Platform, site: Site) -> Iterator[str]:
+    gpu_pools = [pool.name for pool in site.pools if pool.gpus]
+    for name, team in platform.teams.items():
+        if isinstance(team.gpus, int) and team.gpus and len(gpu_pools) != 1:
+            example = f"; say in which, as gpus: {{{gpu_pools[0]}: {team.gpus}}}" if gpu_pools else ""
+            yield f'team "{name}" has {team.gpus} GPUs, and there are {len(gpu_pools)} GPU pools{example}'
+    yield from queues.queue_faults(site.pools, _teams(platform, site))
+    known = {"queue": [*(platform.teams or ["default"]), "none"], "pool": [pool.name for pool in site.pools]}
+    for key, value in platform.defaults.model_dump(include=set(known), exclude_unset=True).items():
+        if value not in known[key]:
+            yield f'defaults.{key}: there is no {key} "{value}"{did_you_mean(str(value), known[key])}'
+
+
+def _store_faults(platform: Platform) -> Iterator[str]:
+    if platform.store and not is_store_url(platform.store):
+        yield "store must be one that pods can reach: azure://CONTAINER@ACCOUNT.blob.core.windows.net/, s3:// or pvc://"
+    elif platform.store and not platform.store.startswith("pvc://"):
+        try:
+            open_store(platform.store)
+        except InputError as error:
+            yield f"store: {error}"
+    for name in sorted(RESERVED_FOLDERS & set(platform.datasets or ())):
+        yield f'datasets: the folder "{name}" holds what Tuneyard writes; choose another name'
+
+
+def _addon_faults(platform: Platform) -> Iterator[str]:
+    if platform.addons.kuberay.state == "none":
+        yield "addons.kuberay: jobs cannot run without it; install it, or mark it installed"
+    if platform.addons.kueue.state == "none" and platform.teams:
+        yield "teams need Kueue, and addons.kueue is none"
+    for key, addon, operator in addons(platform, "install"):
+        namespace = addon.namespace or operator.namespace
+        if namespace in {platform.namespace, "default"} or namespace.startswith("kube-"):
+            yield f'addons.{key} needs a namespace that the platform can make and remove, not "{namespace}"'
+    if platform.cluster.kind != "existing":
+        for key, _, _ in addons(platform, "installed"):
+            yield f"addons.{key} is marked installed, but the cluster is a new one"
+    if platform.namespace.startswith("kube-"):
+        yield f'namespace: "{platform.namespace}" is reserved by Kubernetes'

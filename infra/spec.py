@@ -1,0 +1,268 @@
+"""The platform file, validated key by key. What must hold between keys is checked in `infra.plan`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
+
+from workloads.errors import did_you_mean
+from workloads.files import Strict
+from workloads.job import Job
+
+
+def matching(pattern: str, rule: str) -> AfterValidator:
+    """A check that says `rule` in words, where pydantic's own would show the pattern."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f'"{text}" {rule}')
+        return text
+
+    return AfterValidator(check)
+
+
+_GUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+_LABEL_PART = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_LABEL_KEY = rf"([a-z0-9][-a-z0-9.]*/)?{_LABEL_PART}"
+
+Guid = Annotated[
+    str, matching(_GUID, "should be an id like 00000000-0000-0000-0000-000000000000"), AfterValidator(str.lower)
+]
+Name = Annotated[
+    str, matching(r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?", "must be at most 40 of a-z, 0-9 and inner hyphens, from a letter")
+]
+Text = Annotated[str, Field(min_length=1)]
+LabelKey = Annotated[str, matching(_LABEL_KEY, "is not a Kubernetes label key")]
+LabelValue = Annotated[str, matching(f"({_LABEL_PART})?", "is not a Kubernetes label value")]
+TaintText = Annotated[
+    str,
+    matching(
+        f"{_LABEL_KEY}(=({_LABEL_PART})?)?:(NoSchedule|PreferNoSchedule|NoExecute)", "should read key=value:NoSchedule"
+    ),
+]
+
+
+class Aks(Strict):
+    kind: Literal["aks"]
+    location: Annotated[Text, AfterValidator(lambda name: name.replace(" ", "").lower())]
+    """The Azure region, such as eastus2."""
+    subscription: Guid | None = None
+    """The subscription that pays. By default the Azure CLI's current one."""
+    kubernetes: Annotated[str, matching(r"1\.\d+(\.\d+)?", "should be a version like 1.35")] = "1.35"
+    """The version of Kubernetes."""
+    system_size: str = "Standard_D4s_v5"
+    """The VM size of the two nodes that run Kubernetes's own pods and the operators."""
+    head_size: str = "Standard_D8s_v5"
+    """The VM size of the nodes that run Ray's heads."""
+    head_nodes: PositiveInt | None = None
+    """The most head nodes. By default enough for every GPU to run a job of its own."""
+    storage_account: Annotated[str, matching(r"[a-z0-9]{3,24}", "must be 3 to 24 of a-z and 0-9")] | None = None
+    """The new storage account's name. By default it is made from the platform's name and the subscription."""
+    store_group: Text | None = None
+    """The resource group of the account that `store` names, so that roles can be given on it."""
+    registry: (
+        Annotated[
+            str,
+            matching(
+                rf"(?i)/subscriptions/{_GUID}/resourceGroups/[^/]+/providers/Microsoft\.ContainerRegistry/registries/\w+",
+                "should be the registry's id, from: az acr show --name NAME --query id",
+            ),
+        ]
+        | None
+    ) = None
+    """The id of a container registry that the nodes may pull from."""
+    check_quota: bool = True
+    """Whether `up` checks VM sizes and quota before it creates the cluster."""
+
+
+class Existing(Strict):
+    kind: Literal["existing"]
+    context: Text
+    """The cluster's context in your kubeconfig."""
+    openshift: bool = False
+    """Whether the cluster is OpenShift."""
+    namespace_exists: bool = False
+    """Whether the jobs' namespace is already there. If so it is neither changed nor removed."""
+    host_driver: bool = False
+    """Whether the GPU nodes have a driver of their own, so that the GPU operator installs none."""
+    client_id: Guid | None = None
+    """The Azure workload identity that reaches the store, on a cluster that has one."""
+
+
+Cluster = Aks | Existing
+CLUSTERS: dict[str, type[Cluster]] = {"aks": Aks, "existing": Existing}
+
+
+class Shape(Strict):
+    """One node."""
+
+    cpus: PositiveInt
+    """Processor cores."""
+    memory: PositiveFloat
+    """Installed memory, in GiB."""
+    gpus: NonNegativeInt = 0
+    """GPUs. A pool with none is where Ray's heads go."""
+    gpu: Text | None = None
+    """The GPU's model, such as A100."""
+    gpu_memory: PositiveFloat | None = None
+    """One GPU's memory, in GiB."""
+    bf16: bool | None = None
+    """Whether the GPU computes in bf16. By default it does, unless its model is a known older one."""
+    price: PositiveFloat | None = None
+    """US dollars an hour, for `plan` to add up."""
+
+    @model_validator(mode="after")
+    def _describes_its_gpus(self) -> "Shape":
+        if self.gpus and not (self.gpu and self.gpu_memory):
+            raise ValueError("a node with GPUs needs gpu and gpu_memory too, such as gpu: A100, gpu_memory: 80")
+        return self
+
+
+class Pool(Strict):
+    name: Name
+    """What jobs and teams call it."""
+    size: Text | None = None
+    """The Azure VM size."""
+    shape: Shape | None = None
+    """What one node has. Needed off AKS, and for a VM size that Tuneyard does not list."""
+    min: NonNegativeInt = 0
+    """Nodes that stay up with no job."""
+    max: PositiveInt = 1
+    """The most nodes."""
+    spot: bool = False
+    """Whether the nodes can be taken away at any time, for a lower price."""
+    disk: Annotated[int, Field(ge=128, le=2048)] = 512
+    """The OS disk on AKS, in GiB. It holds the image, the requirements and the model."""
+    labels: dict[LabelKey, LabelValue] = {}
+    """Node labels: those to add or, on an existing cluster, those that select the pool."""
+    taints: list[TaintText] = []
+    """Node taints: those to add or, on an existing cluster, those that the nodes have."""
+
+    @model_validator(mode="after")
+    def _min_is_within_max(self) -> "Pool":
+        if self.min > self.max:
+            raise ValueError(f"min is {self.min}, above max, which is {self.max}")
+        return self
+
+
+class Team(Strict):
+    gpus: NonNegativeInt | dict[str, NonNegativeInt]
+    """The GPUs that are the team's own: a number or, with several GPU pools, a number for each."""
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _one_fault_for_one_mistake(cls, value: Any) -> Any:
+        # A union reports a fault for each of its members.
+        return TypeAdapter(dict[str, NonNegativeInt] if isinstance(value, dict) else NonNegativeInt).validate_python(
+            value
+        )
+
+
+class User(Strict):
+    """Someone who may submit jobs. Plain text is short for a name."""
+
+    name: Text | None = None
+    """What the cluster calls them. On AKS it is the user principal name."""
+    id: Guid | None = None
+    """The Entra object id, which AKS needs."""
+    group: bool = False
+    """Whether this is a group."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            return {"id" if re.fullmatch(_GUID, value) else "name": value}
+        return value
+
+    @model_validator(mode="after")
+    def _is_someone(self) -> "User":
+        if not (self.name or self.id):
+            raise ValueError("give a name or an id")
+        return self
+
+
+class Addon(Strict):
+    """An operator. Plain text is short for its state."""
+
+    state: Literal["install", "installed", "none"] = "install"
+    """With installed the cluster already has it, and with none the platform does without."""
+    namespace: Name | None = None
+    """Where it runs."""
+    version: Text | None = None
+    """The chart's version. By default the one that Tuneyard was checked with."""
+    values: Text | None = None
+    """A file of Helm values, laid over Tuneyard's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"state": value} if isinstance(value, str) else value
+
+
+class Addons(Strict):
+    gpu_operator: Addon = Addon()
+    """NVIDIA's GPU operator."""
+    kuberay: Addon = Addon()
+    """KubeRay's operator."""
+    kueue: Addon = Addon()
+    """Kueue. With none there are no queues."""
+
+
+class Platform(Strict):
+    version: Literal[1, "1"] = 1
+    """The platform file's format."""
+    name: Name
+    """What its resources are named after."""
+    cluster: Cluster
+    """The cluster to build or to use."""
+    pools: Annotated[list[Pool], Field(min_length=1)]
+    """The nodes that run jobs."""
+    teams: dict[Name, Team] = {}
+    """A queue for each team. With none there is the one queue, `default`."""
+    users: list[User] = []
+    """Who may submit jobs and reach the store, besides whoever runs `up`."""
+    namespace: Name = "ray"
+    """The namespace of the jobs."""
+    store: Text | None = None
+    """A store that exists. By default the platform makes its own."""
+    store_env: list[str] = []
+    """The variables that open the store. `up` copies them from your environment into a Secret."""
+    store_secret: Name | None = None
+    """That Secret's name. Without `store_env`, it is one that you keep in the namespace yourself."""
+    datasets: dict[Name, Text] | None = None
+    """What each folder of the store is filled with: viggo, a path or a URL. A store of its own gets data: viggo."""
+    addons: Addons = Addons()
+    """The operators."""
+    charts: Text | None = None
+    """Where charts come from, in place of upstream: a folder, a Helm repository or an oci:// prefix."""
+    defaults: Job = Job()
+    """Any job keys."""
+
+    @field_validator("cluster", mode="before")
+    @classmethod
+    def _of_its_kind(cls, value: Any) -> Any:
+        # A tagged union would put the kind into each fault's path, where the file has no such key.
+        if isinstance(value, Strict):
+            return value
+        kind = str(value.get("kind", "")) if isinstance(value, dict) else ""
+        if kind not in CLUSTERS:
+            raise ValueError(f"it needs a kind, one of: {', '.join(CLUSTERS)}{did_you_mean(kind.lower(), CLUSTERS)}")
+        return CLUSTERS[kind].model_validate(value)
+
+    @field_validator("store_env")
+    @classmethod
+    def _are_names(cls, names: list[str]) -> list[str]:
+        # The text is not repeated, since the likely mistake is NAME=secret.
+        if not all(re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) for name in names):
+            raise ValueError("list only the variables' names, such as AWS_ACCESS_KEY_ID, and never their values")
+        return names
