@@ -1,20 +1,53 @@
 """The job's keys that say which rows are used, and how they are read."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from typing import Literal, Self
+
+import webencodings
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from workloads.files import Strict
 
 
 class Source(Strict):
     data: str | None = None
-    """The training rows: a file, a folder or a URL. By default data/ in the store, or on this machine a sample."""
+    """The training rows: a file, a folder, a URL or a Hugging Face data set. By default data/ in the store, or on this
+    machine a sample."""
     eval_data: str | None = None
     """The held-out rows. By default the folder's val file, or else a seeded split of the training rows."""
+    dataset: str | None = None
+    """Which of a folder's data sets to train on: names from dataset_info.json, or subsets, with commas between."""
+    eval_dataset: str | None = None
+    """Which of a folder's data sets to hold out."""
+    prompt: str | None = None
+    """The user's turn, as a template over a table's columns: "Answer this: {question}"."""
+    response: str | None = None
+    """The assistant's turn, as a template: "{answer}"."""
+    system: str | None = None
+    """The system turn of rows that have none, as a template."""
+    encoding: str = "utf-8"
+    """The encoding of text files that have no byte-order mark."""
+    skip_bad_rows: bool = False
+    """Leave out rows that cannot be read, and count them, instead of stopping."""
     max_samples: PositiveInt | None = None
-    """Train on at most this many rows."""
+    """Train on at most this many rows, chosen by the seed."""
     max_eval_samples: PositiveInt | None = None
-    """Hold out at most this many rows."""
+    """Hold out at most this many rows, chosen by the seed."""
     max_length: PositiveInt = 2048
     """The most tokens that a row may have."""
+    long_rows: Literal["refuse", "skip", "cut"] = "refuse"
+    """What becomes of a row with more tokens than that."""
     seed: NonNegativeInt = 0
     """Fixes the split, the order of rows and the adapter's first values."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str) -> str:
+        if webencodings.lookup(encoding) is None:
+            raise ValueError(f'"{encoding}" is unknown. Use a name such as windows-1252, utf-16le, shift_jis or gbk')
+        return encoding
+
+    @model_validator(mode="after")
+    def _has_both_templates_or_neither(self) -> Self:
+        if (self.prompt is None) != (self.response is None):
+            raise ValueError('prompt and response go together: --prompt "{question}" --response "{answer}"')
+        return self

@@ -1,0 +1,83 @@
+"""What is checked before a GPU is held. It imports no torch."""
+
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workloads import hub
+from workloads.checks import memory
+from workloads.data.dataset import Survey, survey
+from workloads.data.encoder import config_of
+from workloads.data.faults import counted
+from workloads.errors import InputError
+from workloads.job import Job
+from workloads.launchers.task import Card
+
+__all__ = ["Findings", "check"]
+
+
+@dataclass(frozen=True)
+class Findings:
+    model: str
+    revision: str | None
+    """The model's commit. None for a folder."""
+    data: Survey
+    memory: memory.Estimate | None
+    """For each GPU. None if the weights are not in safetensors."""
+    card: Card | None
+    warnings: list[str]
+
+    @property
+    def digest(self) -> str:
+        return self.data.digest
+
+    def to_json(self) -> dict[str, Any]:
+        data = dataclasses.asdict(self.data)
+        counts = data.pop("counts")
+        return {
+            "model": self.model,
+            "revision": self.revision,
+            **counts,
+            **data,
+            "example": [{"text": text, "trained": trained} for text, trained in self.data.example],
+            "memory_gib": self.memory and self.memory.to_json(),
+            "card": self.card and dataclasses.asdict(self.card),
+            "warnings": self.warnings,
+        }
+
+
+def check(job: Job, card: Card | None, environ: Mapping[str, str] | None = None) -> Findings:
+    """Raises InputError for all that dooms the run. `card` is what each worker would get, if that is known."""
+    model = hub.fetch(job.model, job.revision, weights=False)
+    config = config_of(model.folder)
+    if config.get("is_encoder_decoder") or any("MaskedLM" in name for name in config.get("architectures") or []):
+        raise InputError(f'model: "{job.model}" is not a causal language model. Use one such as Qwen or Llama.')
+    shape = memory.shape_of(hub.tensor_shapes(job.model, model.revision), config)
+    card = None if job.device == "cpu" else card
+    refusal = memory.refusal(shape, job, card) if shape and card else None
+    try:
+        with tempfile.TemporaryDirectory(prefix="tuneyard-") as folder:
+            data = survey(job, model.folder, Path(folder), environ)
+    except InputError as error:
+        raise InputError("\n".join(filter(None, [str(error), refusal]))) from None
+    if refusal:
+        raise InputError(refusal)
+
+    warnings = [*data.warnings, *_repeats(data)]
+    if shape and card and (warning := memory.warning(shape, job, card, data.lengths.longest)):
+        warnings.append(warning)
+    estimate = memory.estimate(shape, job, data.lengths.longest) if shape else None
+    return Findings(job.model, model.revision, data, estimate, card, warnings)
+
+
+def _repeats(data: Survey) -> Iterator[str]:
+    held_out = counted(data.counts["eval_rows"], "held-out row")
+    if data.duplicates:
+        yield f"The training rows hold {counted(data.duplicates, 'duplicate')}, which will be trained again."
+    if data.overlap:
+        yield f"Training overlaps with {data.overlap:,} of {held_out}, so the held-out loss will flatter."
+    elif data.shared_prompts:
+        yield f"Training has the prompt of {data.shared_prompts:,} of {held_out}, so the held-out loss may flatter."

@@ -1,0 +1,137 @@
+"""Estimates the least GPU memory in which a job can run, from the shapes of the model's tensors.
+
+Training shrinks its micro-batches until they fit, so what counts is the longest row alone, with each layer's
+activations computed again in the backward pass.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from workloads.job import Job
+from workloads.launchers.task import Card
+
+GIB = 2**30
+RUNTIME_GIB = 1.0
+"""CUDA's context, its libraries' workspaces and NCCL's buffers."""
+BYTES_IN_4BIT = 0.5625
+"""Half a byte a weight, and a 32-bit scale for each 64."""
+BYTES_PER_TRAINED = 16
+"""In fp32: the value, its gradient and Adam's two moments."""
+BYTES_PER_LOGIT = 12
+"""In fp32: the logit, its log-softmax and its gradient."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    in_layers: int
+    """The parameters of the layers' matrices, which are those that can be quantised."""
+    per_rank: int
+    """The adapter's parameters for each unit of its rank."""
+    layers: int
+    hidden: int
+    inner: int
+    """The width of a layer's MLP."""
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In GiB on each GPU."""
+
+    weights: float
+    optimiser: float
+    activations: float
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.optimiser + self.activations + RUNTIME_GIB
+
+    def to_json(self) -> dict[str, float]:
+        return {part: round(gib, 2) for part, gib in (asdict(self) | {"total": self.total}).items()}
+
+
+def shape_of(tensors: Mapping[str, tuple[int, ...]], config: Mapping[str, Any]) -> Shape | None:
+    """None where the tensors say nothing of the size: they are unknown, or packed by a quantiser."""
+    layer_of = {name: found[0] for name in tensors if (found := re.match(r".*?\.\d+\.", name))}
+    matrices = [tensors[name] for name in layer_of if len(tensors[name]) == 2]
+    if not matrices or config.get("quantization_config"):
+        return None
+    hidden = config.get("hidden_size") or config.get("n_embd") or max(map(min, matrices))
+    return Shape(
+        parameters=sum(map(math.prod, tensors.values())),
+        in_layers=sum(map(math.prod, matrices)),
+        per_rank=sum(map(sum, matrices)),
+        layers=len(set(layer_of.values())),
+        hidden=hidden,
+        inner=max(map(max, matrices)),
+        vocabulary=config.get("vocab_size", 0),
+    )
+
+
+def estimate(shape: Shape, job: Job, tokens: int) -> Estimate:
+    """`tokens` is the length of the longest row."""
+    width = 4 if job.precision == "fp32" else 2
+    weights: float = shape.parameters * width
+    if getattr(job, "quantize", None) == "4bit":
+        weights -= shape.in_layers * (width - BYTES_IN_4BIT)
+    gathered = 0.0
+    if getattr(job, "sharding", None) == "fsdp" and job.workers > 1:
+        # Whole on each GPU at one time: the embeddings, the layer at work, and the next.
+        gathered = (shape.parameters - shape.in_layers + 2 * shape.in_layers / shape.layers) * width
+        weights /= job.workers
+    kept = shape.layers * shape.hidden * width
+    one_layer = (16 * shape.hidden + 8 * shape.inner) * width
+    per_token = kept + max(one_layer, shape.vocabulary * BYTES_PER_LOGIT)
+    optimiser = shape.per_rank * job.lora_rank * BYTES_PER_TRAINED
+    return Estimate(weights / GIB, optimiser / GIB, (gathered + tokens * per_token) / GIB)
+
+
+def refusal(shape: Shape, job: Job, card: Card) -> str | None:
+    """Only when the weights alone cannot fit, since the rest is an estimate."""
+    weights = estimate(shape, job, 0).weights
+    if weights <= card.memory_gib:
+        return None
+    return (
+        f"The weights of {job.model} alone take {weights:.1f} GiB on each GPU, and the {card.name} has "
+        f"{card.memory_gib:.0f}. {_advice(shape, job, card, job.max_length)}"
+    )
+
+
+def warning(shape: Shape, job: Job, card: Card, tokens: int) -> str | None:
+    total = estimate(shape, job, tokens).total
+    if total <= card.memory_gib:
+        return None
+    return (
+        f"The job may run out of memory: it needs about {total:.1f} GiB on each GPU, and the {card.name} has "
+        f"{card.memory_gib:.0f}. {_advice(shape, job, card, tokens)}"
+    )
+
+
+def _advice(shape: Shape, job: Job, card: Card, tokens: int) -> str:
+    def total(changes: dict[str, Any], length: int = tokens) -> float:
+        return estimate(shape, job.model_copy(update=changes), length).total
+
+    def flags() -> Iterator[str]:
+        if total({"precision": "auto"}) <= card.memory_gib:
+            yield "--precision auto"
+        if total({"quantize": "4bit", "sharding": "none"}) <= card.memory_gib:
+            yield "--quantize 4bit"
+        for workers in sorted({max(2, job.workers), *(count for count in (4, 8, 16, 32) if count > job.workers)}):
+            if total({"sharding": "fsdp", "workers": workers, "quantize": "none"}) <= card.memory_gib:
+                yield f"--sharding fsdp --workers {workers}"
+                break
+        if shorter := [
+            n for n in (2**power for power in range(8, 20)) if n < tokens and total({}, n) <= card.memory_gib
+        ]:
+            yield f"--max-length {shorter[-1]} --long-rows skip"
+
+    now = estimate(shape, job, tokens)
+    room = card.memory_gib - (now.total - now.weights)
+    ways = [*flags(), f"a GPU with {math.ceil(now.total)} GiB"]
+    if (billions := math.floor(shape.parameters * room / now.weights / 1e9)) >= 1:
+        ways.append(f"a model of up to {billions}B parameters")
+    return f"What would fit: {'; or '.join(ways)}."

@@ -1,0 +1,202 @@
+"""Writes a conversation with the model's own chat template, and finds the assistant's part of the text.
+
+Few templates mark that part. It is what a turn adds to the prompt that the model would be given in its place.
+"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from workloads.data.conversation import Conversation, Message
+from workloads.data.faults import BadRow
+from workloads.errors import InputError
+
+__all__ = ["PLAIN_TEMPLATE"]
+
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}"
+    "{% for message in messages %}"
+    "{{ message.role | capitalize + ':\\n' + message.content }}"
+    "{{ eos_token + '\\n' if message.role == 'assistant' else '\\n\\n' }}"
+    "{% endfor %}"
+    "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
+)
+"""For a model that has no chat template. The tokenizer saved with the result must carry it."""
+
+# Some templates print today's date. With the real one, a run could not resume after midnight.
+_TODAY = datetime(2025, 1, 1)
+_MARK = "\ue000mark\ue001"
+_ASK: Message = {"role": "user", "content": "?"}
+_REPLY: Message = {"role": "assistant", "content": "!"}
+_TOOLS_AS_TEXT = (
+    "You may call these functions:\n<tools>\n{}\n</tools>\n"
+    'To call one, write <tool_call>\n{{"name": ..., "arguments": {{...}}}}\n</tool_call>'
+)
+
+
+class Text(NamedTuple):
+    text: str
+    trained: list[tuple[int, int]]
+    """Where each trained stretch of characters starts and ends."""
+
+
+class Chat:
+    def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, Any], markers: list[str]) -> None:
+        """`markers` are the tokenizer's added tokens, one of which ends a turn."""
+        self._templates = dict(templates) or {"default": PLAIN_TEMPLATE}
+        self._special_tokens, self._markers = special_tokens, tuple(markers)
+        self._end: str = special_tokens.get("eos_token") or ""
+        self.has_template = bool(templates)
+        self.adapted: Counter[str] = Counter()
+        """How many rows had something that the template has no place for: system, tools or reasoning."""
+        if not self._end and not templates:
+            raise InputError("model: it has neither a chat template nor an end token. Use a causal language model.")
+        try:
+            after = self._render([_ASK, _REPLY | {"content": _MARK}], []).rpartition(_MARK)[2].strip()
+        except BadRow as problem:
+            raise InputError(f"model: {problem}. Correct its chat_template.jinja.") from None
+        self._closer = next((marker for marker in markers if after.startswith(marker)), self._end)
+
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": _MARK}}}
+        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+        tools = [{"type": "function", "function": {"name": "f", "description": _MARK, "parameters": parameters}}]
+        self._knows = {
+            "system": self._shows([{"role": "system", "content": _MARK}, _ASK], [], 1),
+            "tools": self._shows([_ASK, _REPLY | {"content": "", "tool_calls": [call]}], tools, 2),
+            "reasoning": self._shows([_ASK, _REPLY | {"reasoning_content": _MARK, "thinking": _MARK}], [], 1),
+        }
+
+    def texts(self, conversation: Conversation) -> list[Text]:
+        """One text, unless the template rewrites earlier turns, as Qwen3's drops their reasoning. Then each answer
+        that it would rewrite gets a text of its own, and so is learned in the context in which it will be given."""
+        messages, tools, answers = self._adapt(conversation)
+        texts: list[Text] = []
+        for index in reversed(answers):
+            text, start = self._through(messages[: index + 1], tools)
+            if texts and texts[-1].text.startswith(text):
+                texts[-1].trained.insert(0, (start, len(text)))
+            else:
+                texts.append(Text(text, [(start, len(text))]))
+        for message in messages[: answers[-1]]:
+            if message["role"] != "assistant" and not _holds(texts[0].text, message):
+                raise BadRow(f"the model's chat template leaves out a {message['role']} turn; merge it into another")
+        return texts[::-1]
+
+    def _through(self, messages: list[Message], tools: list[Any]) -> tuple[str, int]:
+        """The text up to the end of the last message, and where the model's own part of it starts."""
+        *before, answer = messages
+        prompt, text = self._render(before, tools, prompting=True), self._render(messages, tools)
+        start = len(prompt)
+        if not text.startswith(prompt) or not _holds(text[start:], answer):
+            marked = self._render([*before, _REPLY | {"content": _MARK}], tools)
+            if _MARK not in marked:
+                raise BadRow("the model's chat template leaves out the answer; use another model")
+            start = len(os.path.commonprefix([marked, text]))  # noqa: RUF071 - these are texts, not paths
+            if not _holds(text[start:], answer):  # DeepSeek-R1's strips the reasoning even from the last turn
+                if "tool_calls" in answer:
+                    raise BadRow("the model's chat template leaves out text beside a tool call; remove the text")
+                start, text = marked.index(_MARK), marked.replace(_MARK, answer["content"])
+            if text.startswith(prompt):
+                start = len(prompt)
+            elif not prompt.startswith(text[:start]):  # Mistral's shows the system turn only while prompting
+                start, text = len(prompt), prompt + text[start:]
+        return text[:start] + self._ended(text[start:]), start
+
+    def _ended(self, answer: str) -> str:
+        """With exactly one end token, so that the model learns to stop, and nothing that it would never write."""
+        ended = answer.rstrip()
+        if ended.removesuffix(self._end).rstrip().endswith(self._closer):  # Phi-3's closes the turn, then the text
+            return ended.removesuffix(self._end).rstrip()
+        return ended if ended.endswith(self._markers) else answer + self._end
+
+    def _adapt(self, conversation: Conversation) -> tuple[list[Message], list[Any], list[int]]:
+        """The messages as templates take them. What this template has no place for is written into their text."""
+        messages, tools = [_for_templates(message) for message in conversation.messages], conversation.tools
+        if not self._knows["tools"] and (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)):
+            messages, tools = _tools_as_text(messages, tools), []
+            self.adapted["tools"] += 1
+        if not self._knows["reasoning"] and any("reasoning_content" in message for message in messages):
+            messages = [_reasoning_as_text(message) for message in messages]
+            self.adapted["reasoning"] += 1
+        if not self._knows["system"] and [message["role"] for message in messages[:2]] == ["system", "user"]:
+            messages[:2] = [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}]
+            self.adapted["system"] += 1
+        if messages[0]["role"] == "system" and conversation.messages[0]["role"] == "assistant":
+            messages[1] = messages[1] | {"weight": 0}  # still a greeting
+        return messages, tools, Conversation(messages).answers
+
+    def _shows(self, messages: list[Message], tools: list[Any], times: int) -> bool:
+        escaped = json.dumps(_MARK)[1:-1]
+        try:
+            return self._render(messages, tools).replace(escaped, _MARK).count(_MARK) >= times
+        except BadRow:
+            return False
+
+    def _render(self, messages: list[Message], tools: list[Any], prompting: bool = False) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            rendered = render_jinja_template(
+                [messages],
+                tools=tools or None,
+                chat_template=self._templates["tool_use" if tools and "tool_use" in self._templates else "default"],
+                add_generation_prompt=prompting,
+                strftime_now=_TODAY.strftime,
+                **self._special_tokens,
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise BadRow(f"the model's chat template refuses the conversation ({error})") from None
+        return rendered[0][0]
+
+
+def _holds(text: str, message: Message) -> bool:
+    """Whether the message's content is in `text`. Templates may change its spacing, or write it as JSON."""
+    content = message["content"]
+    if content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text:
+        return True
+    return "".join(content.split()) in "".join(text.split())
+
+
+def _for_templates(message: Message) -> Message:
+    message = message | {"content": message["content"] or ""}
+    if "reasoning_content" in message:
+        message["thinking"] = message["reasoning_content"]
+    if "tool_calls" in message:
+        message["tool_calls"] = [
+            call
+            | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"], strict=False)}}
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
+def _reasoning_as_text(message: Message) -> Message:
+    if "reasoning_content" not in message:
+        return message
+    rest = {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
+    return rest | {"content": f"<think>\n{message['reasoning_content']}\n</think>\n\n{message['content']}"}
+
+
+def _tools_as_text(messages: list[Message], tools: list[Any]) -> list[Message]:
+    """In the Hermes notation, which vLLM and SGLang can parse."""
+    result: list[Message] = []
+    for previous, message in zip([_ASK, *messages], messages, strict=False):
+        if message["role"] == "tool":
+            content = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if previous["role"] == "tool":
+                content = f"{result.pop()['content']}\n{content}"
+            message = {"role": "user", "content": content}
+        elif "tool_calls" in message:
+            message = dict(message)
+            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.pop("tool_calls")]
+            pieces = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            message["content"] = "\n".join(filter(None, pieces))
+        result.append(message)
+    if tools:
+        offer = _TOOLS_AS_TEXT.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
+        given = f"{result.pop(0)['content']}\n\n" if result[0]["role"] == "system" else ""
+        result.insert(0, {"role": "system", "content": given + offer})
+    return result

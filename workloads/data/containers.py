@@ -1,0 +1,240 @@
+"""Streams the records of a file: JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import math
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+import webencodings
+
+from workloads.data.faults import BadRow, Place, quoted
+from workloads.data.values import DECODER, LONGEST_ROW, TOO_BIG, TOO_DEEP, plain_name
+from workloads.errors import InputError
+
+Record = tuple[Place, Any]
+"""A row's value, or the BadRow that says why it has none."""
+Lacks = Callable[[Collection[str]], str | None]
+"""Says why a row of column names is not the header."""
+
+_CHUNK = 1 << 16
+_HEADER_WITHIN = 100
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"\xff\xff\xff\xff": "an Arrow file. Save the data set with to_parquet",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with: git lfs pull",
+    b"<!doctype html": "a web page. Use the address of the raw file",
+}
+_GAP = re.compile(r"[\s,]*")
+
+
+def records(path: Path, name: str, encoding: str, lacks: Lacks) -> Iterator[Record]:
+    """`name` is what messages call the file."""
+    try:
+        with path.open("rb") as raw:
+            file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            start = file.read(32)
+            file.seek(0)
+            for magic, kind in _OTHER_KINDS.items():
+                if start.lstrip().lower().startswith(magic.lower()):
+                    raise InputError(f"{name} is {kind}.")
+            if start.startswith(b"PAR1"):
+                yield from _parquet(file, name)
+            else:
+                yield from _text_records(_text(file, name, encoding), name, path, lacks)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{name} is a damaged or unfinished gzip file ({error}). Copy it again.") from error
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror or error}") from error
+
+
+def _text(file: IO[bytes], name: str, encoding: str) -> Iterator[str]:
+    """The file in chunks, with every line ending as a line feed."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    advice = "Pass --encoding with the one it was saved in, such as windows-1252 or utf-16le, or save it as UTF-8."
+    line = 1
+    try:
+        chunks, _ = webencodings.iter_decode(iter(lambda: file.read(_CHUNK), b""), encoding, errors="strict")
+        for chunk in chunks:
+            if line == 1 and "\0" in chunk[:8]:
+                raise InputError(f"{name} is not {encoding} text. {advice}")
+            yield (chunk := newlines.decode(chunk))
+            line += chunk.count("\n")
+    except UnicodeDecodeError as error:
+        line += error.object.count(b"\n", 0, error.start)
+        raise InputError(f"{name}, line {line}: not {error.encoding} text. {advice}") from error
+    yield newlines.decode("", final=True)
+
+
+def _text_records(chunks: Iterator[str], name: str, path: Path, lacks: Lacks) -> Iterator[Record]:
+    head = "".join(itertools.islice(chunks, 16))
+    chunks, start = itertools.chain([head], chunks), head.lstrip()
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if not start:
+        return iter(())
+    if suffix not in (".json", ".jsonl", ".ndjson") and not re.match(r'\{\s*"|\[\s*[{\[]', start):
+        return _table(head, _lines(chunks, name), name, lacks)
+    first, second = [*start.split("\n", 1), ""][:2]
+    if start[0] == "[":
+        one_a_line = first.rstrip().endswith("]") and second.lstrip().startswith(("[", "{"))
+    else:
+        one_a_line = start[0] != "{" or first.rstrip().endswith("}") or not re.match(r'\s*"|[ \t]+\{', second)
+    return _json_lines(_lines(chunks, name), name) if one_a_line else _json_values(chunks, name, start[0] == "[")
+
+
+def _lines(chunks: Iterable[str], name: str) -> Iterator[str]:
+    """Only a line feed ends a line: str.splitlines would also break at separators that JSON allows inside text."""
+    number, rest = 1, ""
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split("\n")
+        for line in lines:
+            if len(line) > LONGEST_ROW:
+                raise InputError(f"{Place(name, number)}: {TOO_BIG}")
+            # Files that were joined end to end keep their byte-order marks.
+            yield line.removeprefix("\ufeff") + "\n"
+            number += 1
+        if len(rest) > LONGEST_ROW:
+            raise InputError(f"{Place(name, number)}: {TOO_BIG}")
+    yield rest
+
+
+def _json_lines(lines: Iterable[str], name: str) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if not (line := line.strip()):
+            continue
+        try:
+            value = DECODER.decode(line.removesuffix(","))
+        except json.JSONDecodeError as error:
+            value = BadRow(f"not valid JSON at column {error.colno} ({error.msg}); write one whole object on each line")
+        except RecursionError:
+            value = BadRow(TOO_DEEP)
+        except BadRow as problem:
+            value = problem
+        yield Place(name, number), value
+
+
+def _json_values(chunks: Iterator[str], name: str, in_array: bool) -> Iterator[Record]:
+    """The items of an array, or objects that each take several lines. Nothing after a syntax error can be trusted."""
+    text, at, line = next(chunks), 0, 1
+    if in_array:
+        at = text.index("[") + 1
+        line += text.count("\n", 0, at)
+    ended = False
+    while True:
+        if not ended and len(text) - at <= LONGEST_ROW:  # so that any row within the limit is whole
+            more = list(itertools.islice(chunks, 2 * LONGEST_ROW // _CHUNK))
+            text, at, ended = "".join([text[at:], *more]), 0, not more
+            continue
+        start = cast(re.Match[str], _GAP.match(text, at)).end()
+        if start > at:
+            line, at = line + text.count("\n", at, start), start
+        elif at == len(text):
+            if in_array:
+                raise InputError(f"{Place(name, line)}: the file ends before its closing ]. Copy it again.")
+            return
+        elif text[at] == ("]" if in_array else "["):
+            in_array, at = not in_array, at + 1
+        else:
+            value, end = _json_value(text, at, Place(name, line), ended)
+            yield Place(name, line), value
+            line, at = line + text.count("\n", at, end), end
+
+
+def _json_value(text: str, at: int, place: Place, ended: bool) -> tuple[Any, int]:
+    try:
+        try:
+            value, end = DECODER.raw_decode(text, at)
+        except BadRow as problem:
+            value, end = problem, json.JSONDecoder(strict=False, parse_int=str).raw_decode(text, at)[1]
+    except RecursionError:
+        raise InputError(f"{place}: {TOO_DEEP}") from None
+    except json.JSONDecodeError as error:
+        if error.pos - at > LONGEST_ROW or (not ended and error.msg.startswith("Unterminated")):
+            raise InputError(f"{place}: {TOO_BIG}") from None
+        place = place._replace(number=place.number + text.count("\n", at, error.pos))
+        raise InputError(f"{place}: not valid JSON ({error.msg}). Check its quotes and commas.") from None
+    if end - at > LONGEST_ROW:
+        raise InputError(f"{place}: {TOO_BIG}")
+    return value, end
+
+
+def _table(head: str, lines: Iterator[str], name: str, lacks: Lacks) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    number, header, dialect = _header(head, name, lacks)
+    columns = [plain_name(cell) for cell in header]
+    width = max(index for index, column in enumerate(columns, 1) if column)
+    if repeated := [column for column in columns if column and columns.count(column) > 1]:
+        raise InputError(f"{Place(name, number)}: the column {quoted(repeated[0])} is there twice. Rename one.")
+    reader = csv.reader(itertools.islice(lines, number, None), strict=True, **dialect)
+    while True:
+        place = Place(name, number + reader.line_num + 1)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(f"{place}: {TOO_BIG}, or close its quote") from None
+            yield place, BadRow('a cell\'s quotes do not pair up; enclose it in quotes, and write a quote in it as ""')
+            continue
+        if cells is None:
+            return
+        if cells == header or not any(cell.strip() for cell in cells):
+            continue
+        if any(cell.strip() for cell in cells[width:]):
+            problem = f"{len(cells)} cells under {width} columns; put quotes round a cell that holds a "
+            yield place, BadRow(problem + quoted(dialect["delimiter"]))
+        else:
+            # Spreadsheets leave out the empty cells at the end of a row.
+            named = itertools.zip_longest(columns[:width], cells[:width], fillvalue="")
+            yield place, {column: cell for column, cell in named if column}
+
+
+def _header(head: str, name: str, lacks: Lacks) -> tuple[int, list[str], dict[str, Any]]:
+    """The first row that holds the columns we need: its line, its cells, and the dialect in which it does."""
+    widest: list[str] = []
+    for number, line in enumerate(head.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], 1):
+        readings = []
+        for delimiter in ",\t;|":
+            spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+            readings.append((next(csv.reader([line], **dialect), []), dialect))
+        readings.sort(key=lambda reading: -len(reading[0]))
+        for cells, dialect in readings:
+            columns = [plain_name(cell) for cell in cells if cell.strip()]
+            if columns and lacks(columns) is None:
+                return number, cells, dialect
+        if len(widest) < 2:
+            widest = (
+                [plain_name(cell) for cell in readings[0][0] if cell.strip()] if len(readings[0][0]) > 1 else widest
+            )
+            widest = widest or [plain_name(line)] * bool(line.strip())
+    raise InputError(f"{name}: {lacks(widest)}")
+
+
+def _parquet(file: IO[bytes], name: str) -> Iterator[Record]:
+    import pyarrow  # slow to load, and only Parquet needs it
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(batch_size=64)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Place(name, number, "row"), {column: _without_padding(cell) for column, cell in row.items()}
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise InputError(f"{name} is a damaged or unfinished Parquet file ({error}). Copy it again.") from error
+
+
+def _without_padding(value: Any) -> Any:
+    """Parquet gives each object every key that any other in its column has, as null."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_padding(item) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,0 +1,110 @@
+"""From a local file or folder to conversations. It needs no model."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from workloads.data.containers import records
+from workloads.data.conversation import Conversation
+from workloads.data.faults import BadRow, Faults, Place
+from workloads.data.formats import Format
+from workloads.data.layout import INFO, Layout, Part, layout_of
+from workloads.data.values import LONGEST_ROW, TOO_BIG, TOO_DEEP
+from workloads.errors import InputError, did_you_mean
+from workloads.job.source import Source
+
+__all__ = ["conversations"]
+
+FIX_OR_SKIP = "Fix them, or pass --skip-bad-rows."
+
+
+def conversations(path: Path, source: Source, warn: Callable[[str], None] = lambda _: None) -> Iterator[Conversation]:
+    """A file's rows, or a folder's training rows. The bad ones are raised together, after the last good one; if
+    `source` asks to skip them, `warn` is told instead."""
+    data, faults, good = Data.at(path, source), Faults(), 0
+    for row in data.rows(data.training, faults, set()):
+        good += 1
+        yield row.conversation
+    if faults and not (source.skip_bad_rows and good):
+        raise faults.error(FIX_OR_SKIP if good else "No row can be used.")
+    if not good:
+        raise InputError(f"{data.name} has no rows")
+    if faults:
+        warn("\n".join(faults.lines("skipped")))
+
+
+class Row(NamedTuple):
+    place: Place
+    conversation: Conversation
+    serialised: bytes
+    """Equal for equal conversations."""
+
+
+@dataclass(frozen=True)
+class Data:
+    """A local file or folder."""
+
+    root: Path
+    layout: Layout
+    source: Source
+    name: str
+    """What messages call it. A download goes by its address."""
+    is_folder: bool
+
+    @classmethod
+    def at(cls, path: Path, source: Source, name: str | None = None) -> "Data":
+        name = (name or str(path)).rstrip("/")
+        if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name too long or a closed folder
+            beside = [str(other) for other in path.parent.glob("*")] if os.access(path.parent, os.R_OK) else []
+            raise InputError(f"there is no file or folder {name}{did_you_mean(str(path), beside)}")
+        if path.name == INFO:
+            path, name = path.parent, name.removesuffix(INFO).rstrip("/") or "."
+        if path.is_dir():
+            files = {
+                Path(folder, file).relative_to(path).as_posix()
+                for folder, _, found in os.walk(path, followlinks=True)
+                for file in found
+            }
+            layout = layout_of(files, lambda file: (path / file).read_bytes(), name, source)
+            return cls(path, layout, source, name, is_folder=True)
+        if not path.is_file():
+            raise InputError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file.")
+        return cls(path.parent, Layout([Part(path.name)], []), source, name, is_folder=False)
+
+    @property
+    def training(self) -> list[Part]:
+        if not self.layout.train:
+            raise InputError(f"{self.name} has no training file, only {self.layout.held_out[0].file}. Name the file.")
+        return self.layout.train
+
+    def rows(self, parts: list[Part], faults: Faults, unused: set[str]) -> Iterator[Row]:
+        """The good rows. The others go to `faults`, and the columns that were not read to `unused`."""
+        for part in parts:
+            name = f"{self.name}/{part.file}" if self.is_folder else self.name
+            form, count = Format(self.source, part.naming), 0
+            for place, record in records(self.root / part.file, name, self.source.encoding, form.lacks):
+                faults.rows[name] = count = count + 1
+                try:
+                    yield _row(place, record, form)
+                except BadRow as problem:
+                    faults.add(place, str(problem))
+            unused |= form.unused
+
+
+def _row(place: Place, record: object, form: Format) -> Row:
+    if isinstance(record, BadRow):
+        raise record
+    try:
+        conversation = form.conversation(record)
+        text = json.dumps(conversation.to_json(), ensure_ascii=False)
+        if len(text) > LONGEST_ROW:
+            raise BadRow(TOO_BIG)
+        return Row(place, conversation, text.encode())
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start])[1:-1]
+        raise BadRow(f"{half} is half of a character, as when an emoji is cut in two; remove it") from None

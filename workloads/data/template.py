@@ -1,0 +1,42 @@
+"""Text with {column} in it. A template can name columns and do nothing else, so str.format is not used."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from workloads.data.faults import BadRow, quoted
+from workloads.data.values import plain_name, text_of
+from workloads.errors import InputError, did_you_mean
+
+# A shell passes \n on as two characters.
+_ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
+_PIECE = re.compile(r"(\{\{|\}\}|\\[nt\\]|\{[^{}]+\}|[{}])")
+
+
+class Template:
+    def __init__(self, text: str, flag: str) -> None:
+        self._flag = flag
+        self._between = [""]
+        self.columns: list[str] = []
+        for index, piece in enumerate(_PIECE.split(text)):
+            if index % 2 == 0 or piece in _ESCAPES:
+                self._between[-1] += _ESCAPES.get(piece, piece)
+            elif piece in "{}":
+                raise InputError(f"{flag} has a lone {piece}. Write {{column}} for a column, {piece * 2} for a brace.")
+            else:
+                self.columns.append(plain_name(piece[1:-1]))
+                self._between.append("")
+
+    def fill(self, fields: Mapping[str, Any]) -> str:
+        """The text, or nothing if every column that it names is empty."""
+        for column in self.columns:
+            if column not in fields:
+                raise BadRow(self.missing(column, list(fields)))
+        cells = [text_of(fields[column], f'"{column}"') for column in self.columns]
+        if cells and not any(cell.strip() for cell in cells):
+            return ""
+        return "".join(text + cell for text, cell in zip(self._between, [*cells, ""], strict=True))
+
+    def missing(self, column: str, columns: list[str]) -> str:
+        fix = did_you_mean(column, columns) or f"; the columns are {', '.join(map(quoted, columns[:20]))}"
+        return f"{self._flag} names {quoted(column)}, which is not a column{fix}"
