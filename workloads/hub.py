@@ -40,6 +40,7 @@ def fetch(model: str, revision: str | None, *, weights: bool) -> Model:
         return Model(_checked_folder(model, weights), None)
     from filelock import FileLock
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     def download(*patterns: str) -> Path:
         wanted = [*SMALL_FILES, *patterns]
@@ -50,7 +51,7 @@ def fetch(model: str, revision: str | None, *, weights: bool) -> Model:
 
     # Ranks in one pod take turns, so that the first downloads and the rest find the files on disk.
     turn = hashlib.sha256(f"{os.getuid()} {model} {weights}".encode()).hexdigest()[:16]
-    with FileLock(Path(tempfile.gettempdir(), f"tuneyard-{turn}.lock")):
+    with FileLock(Path(tempfile.gettempdir(), f"tuneyard-{turn}.lock")), disable_progress_bars():
         folder = download("*.safetensors") if weights else download()
         if weights and not any(folder.glob("*.safetensors")):
             folder = download("pytorch_model*.bin")
@@ -115,7 +116,7 @@ def _ask(model: str, request: Callable[[], Result]) -> Result:
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(transient),
-        wait=tenacity.wait_exponential_jitter(FIRST_WAIT, LONGEST_WAIT, jitter=FIRST_WAIT),
+        wait=tenacity.wait_random_exponential(FIRST_WAIT, LONGEST_WAIT, min=FIRST_WAIT),
         stop=give_up,
         before_sleep=lambda state: log.info(
             "The model hub is not answering; trying again in %.0f s", state.upcoming_sleep

@@ -25,7 +25,7 @@ def backend(url: str, environ: Mapping[str, str]) -> Backend:
     def connect() -> AzureStore:
         settings = {"endpoint": environ.get("AZURE_STORAGE_ENDPOINT", f"https://{parts['host']}")}
         settings |= _from_connection_string(environ.get("AZURE_STORAGE_CONNECTION_STRING", ""), account)
-        options = http_options(settings["endpoint"]) | settings
+        options: dict[str, Any] = http_options(settings["endpoint"]) | settings
         if not settings.keys() & {"account_key", "sas_key", "use_emulator"}:
             options["credential_provider"] = _signed_in(environ)
         return AzureStore(parts["container"], account_name=account, **options)

@@ -1,5 +1,6 @@
 """One interface over every storage scheme, with one policy for retries and one voice for errors."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -107,17 +108,17 @@ class Store:
             return ()
         return tuple(sorted(path.rpartition("/")[2] for path in found["common_prefixes"]))
 
+    def delete(self, key: str) -> None:
+        def remove_one(objects: ObjectStore) -> None:
+            with contextlib.suppress(FileNotFoundError):
+                objects.delete(self._path(key))
+
+        self._call("write to", remove_one)
+
     def remove(self, prefix: str) -> None:
-        """Removes every file under `prefix`."""
-
-        def delete(objects: ObjectStore) -> None:
-            for item in objects.list(self._path(prefix)).collect():
-                try:
-                    objects.delete(item["path"])
-                except FileNotFoundError:
-                    continue
-
-        self._call("write to", delete)
+        """Deletes every file under `prefix`."""
+        for name in self.list(prefix):
+            self.delete(f"{prefix}/{name}")
 
     @functools.cached_property
     def _objects(self) -> ObjectStore:
@@ -131,7 +132,7 @@ class Store:
         started = time.monotonic()
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: time.monotonic() - started < self._patience(error)),
-            wait=tenacity.wait_exponential_jitter(FIRST_WAIT, LONGEST_WAIT, jitter=FIRST_WAIT),
+            wait=tenacity.wait_random_exponential(FIRST_WAIT, LONGEST_WAIT, min=FIRST_WAIT),
             before_sleep=self._say_why_waiting,
         )
         try:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.servers import connection_string, free_port
+from tests.servers import AZURITE_KEY, connection_string, free_port
 from workloads.errors import InputError, UnavailableError
 from workloads.storage import store as stores
 from workloads.storage.store import open_store
@@ -85,7 +85,7 @@ USES = {"read": lambda s: s.read("a"), "write": lambda s: s.write("a", b"1"), "l
 @pytest.mark.parametrize("use", USES)
 def test_a_wrong_key_is_refused_at_once_and_never_shown(use, azure_place, s3_place):
     wrong = "V3JvbmdLZXk="
-    text = azure_place.environ["AZURE_STORAGE_CONNECTION_STRING"] + f"AccountKey={wrong}"
+    text = azure_place.environ["AZURE_STORAGE_CONNECTION_STRING"].replace(AZURITE_KEY, wrong)
     for url, environ in [
         (azure_place.url, {"AZURE_STORAGE_CONNECTION_STRING": text}),
         (s3_place.url, s3_place.environ | {"AWS_SECRET_ACCESS_KEY": wrong}),

@@ -1,0 +1,127 @@
+"""The Python API. The command line does nothing that this cannot."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workloads import record
+from workloads.client import submission
+from workloads.client.run import Run
+from workloads.client.status import Status
+from workloads.errors import InputError, did_you_mean
+from workloads.job import Job, layers
+from workloads.launchers.local import LocalLauncher
+from workloads.launchers.task import Launcher, State
+from workloads.storage.results import ADAPTERS, latest_name
+from workloads.storage.runs import RunFolder, run_names
+from workloads.storage.store import Store, open_store
+from workloads.verify import Verified, verify_stored
+
+if TYPE_CHECKING:
+    from workloads.checks import Findings
+
+__all__ = ["Client", "Run", "State", "Status", "Verified", "submit"]
+
+
+def submit(job: Job | None = None) -> Run:
+    """Checks `job` and starts it. It goes on after this process ends."""
+    return Client(job).submit()
+
+
+class Client:
+    """One job's settings, and the place that they lead to: a launcher and a store.
+
+    The keys that `job` sets count as flags, so they beat the variables and `file`. With `attached`, a job on this
+    machine stops when this process ends.
+    """
+
+    def __init__(self, job: Job | Mapping[str, Any] | None = None, *, file: Path | None = None, attached: bool = False):
+        flags = job.model_dump(exclude_unset=True) if isinstance(job, Job) else job or {}
+        self._record = record.load()
+        self._attached = attached
+        self.job = layers.resolve(flags, file, os.environ, self._record)
+
+    @property
+    def where(self) -> str:
+        return self._launcher.where
+
+    def check(self) -> "Findings":
+        """All that `submit` checks. Raises InputError for a job that could not finish."""
+        return submission.check(self.job, self._launcher, self._store).findings
+
+    def manifests(self) -> list[dict[str, Any]]:
+        """What `submit` would create. Reads neither store nor model."""
+        return self._launcher.manifests(submission.task_of(submission.named(self.job)))
+
+    def submit(self) -> Run:
+        return self.start(self.prepare())
+
+    def prepare(self) -> submission.Checked:
+        """The first half of `submit`, for a caller who shows the findings before the job starts."""
+        return submission.check(self.job, self._launcher, self._store)
+
+    def start(self, checked: submission.Checked) -> Run:
+        submission.start(checked, self._launcher, self._store)
+        return self._run(str(checked.job.name))
+
+    def run(self, name: str | None = None) -> Run:
+        """The run of that name; by default the job's own, or else the newest."""
+        name, names = name or self.job.name, self._names()
+        if not names:
+            raise InputError(f"there is no job in {self._store.url}. Submit one, or name another store with --store.")
+        if name is None:
+            return self._run(self.statuses()[0].name)
+        if name not in names:
+            hint = did_you_mean(name, names) or ". `list` shows those that there are."
+            raise InputError(f'there is no job "{name}" in {self._store.url}{hint}')
+        return self._run(name)
+
+    def statuses(self) -> list[Status]:
+        """Every job's, newest first."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(lambda name: self._run(name).status(), self._names())
+        return sorted(found, key=lambda status: status.created, reverse=True)
+
+    def latest(self) -> str | None:
+        """The name that latest.txt points at."""
+        return latest_name(self._store)
+
+    def verify(self, adapter: str | None = None, *, model: str | None = None, deep: bool = False) -> Verified:
+        """Verifies a stored result by name (by default the latest), or any PEFT adapter by folder or URL."""
+        adapter = adapter or self.latest()
+        if adapter is None:
+            raise InputError(f"{self._store.url} has no latest adapter yet. Give a name, a folder or another --store.")
+        if "/" in adapter or (Path(adapter).is_dir() and adapter not in self._store.folders(ADAPTERS)):
+            return verify_stored(open_store(adapter, self._launcher.store_access()), "", model=model, deep=deep)
+        return self._result_run(adapter).verify(model=model, deep=deep)
+
+    def promote(self, name: str) -> Verified:
+        """Verifies a stored result, then points latest.txt at it."""
+        return self._result_run(name).promote()
+
+    @cached_property
+    def _launcher(self) -> Launcher:
+        if self.job.target == "local":
+            # By store, because two stores may each have a run of the same name.
+            store = hashlib.sha256(open_store(str(self.job.store)).url.encode()).hexdigest()[:12]
+            return LocalLauncher(record.FOLDER / "local" / store, attached=self._attached)
+        raise InputError("this release runs jobs on this machine only. Pass --target local.")
+
+    @cached_property
+    def _store(self) -> Store:
+        return open_store(str(self.job.store), self._launcher.store_access())
+
+    def _names(self) -> set[str]:
+        return {*run_names(self._store), *(task.name for task in self._launcher.tasks())}
+
+    def _run(self, name: str) -> Run:
+        return Run(RunFolder(self._store, name), self._launcher)
+
+    def _result_run(self, name: str) -> Run:
+        """Another trainer's adapter in lora/ has no run, and can be verified and promoted all the same."""
+        return self._run(name) if name in self._store.folders(ADAPTERS) else self.run(name)

@@ -1,0 +1,127 @@
+"""Settles each key of a job: a flag beats a variable, which beats the file, which beats the platform's defaults."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from workloads import files
+from workloads.errors import InputError
+from workloads.job import Job
+from workloads.record import Record
+
+log = logging.getLogger(__name__)
+
+# The AKS sample's variables.
+ACCOUNT = "AZURE_STORAGE_ACCOUNT_NAME"
+CONTAINERS = {"store": "LLM_LORA_CONTAINER", "data": "LLM_DATA_CONTAINER"}
+VARIABLES = {
+    "name": "JOB_NAME",
+    "workers": "NUM_WORKERS",
+    "queue": "QUEUE_NAME",
+    "configmap_name": "CONFIGMAP_NAME",
+    "image": "RAY_IMAGE",
+    "ray_version": "RAY_VERSION",
+}
+DEFAULT_CONTAINER = "llm-pipeline"
+
+ON_THIS_MACHINE = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "data": "sample",
+    "store": "tuneyard-store",
+    "workers": 1,
+    "epochs": 1,
+    "batch_size": 8,
+    "learning_rate": 1e-3,
+    "checkpoint_seconds": 30,
+}
+PATHS = ("model", "data", "eval_data", "store")
+
+
+def resolve(flags: Mapping[str, Any], file: Path | None, environ: Mapping[str, str], record: Record | None) -> Job:
+    """The job as it will run. Its `model_fields_set` tells which keys somebody chose, and which may still adapt."""
+    document = files.read_yaml(file) if file else {}
+    in_file = _beside(file, document) if file else {}
+    on_a_cluster = record is not None or bool(environ.get(ACCOUNT))
+    target = flags.get("target") or in_file.get("target") or ("rayjob" if on_a_cluster else "local")
+    if target == "local":
+        record, defaults = None, ON_THIS_MACHINE
+    else:
+        defaults = _of_platform(record) if record else {}
+    variables, names = _from_variables(environ, record, target)
+    for key in (variables.keys() & in_file.keys()) - flags.keys():
+        if str(in_file[key]).rstrip("/") != variables[key].rstrip("/"):
+            log.warning("%s is set, so %s is %s and not what %s says", names[key], key, variables[key], file)
+    values = {**defaults, "target": target, **in_file, **variables, **flags}
+    if target != "local":
+        _complete_for_cluster(values, environ)
+
+    def origin(location: files.Location) -> str:
+        key = str(location[0]) if location else ""
+        if key in flags:
+            return f"--{key.replace('_', '-')}: "
+        if key in variables:
+            return f"{names[key]}: "
+        if key in in_file:
+            return f"{file}, {files.line_of(document, location)}"
+        return "the platform's defaults: " if record and key in record.defaults else ""
+
+    return files.validate(Job, values, "the job", origin)
+
+
+def _of_platform(record: Record) -> dict[str, Any]:
+    published = {
+        "store": record.store,
+        "context": record.context,
+        "namespace": record.namespace,
+        "queue": record.queues[0] if len(record.queues) == 1 else None if record.queues else "none",
+    }
+    return {key: value for key, value in published.items() if value} | record.defaults
+
+
+def _from_variables(
+    environ: Mapping[str, str], record: Record | None, target: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The keys that variables set, and the variable behind each."""
+    names = {key: variable for key, variable in VARIABLES.items() if environ.get(variable)}
+    values = {key: environ[variable] for key, variable in names.items()}
+    if environ.get(ACCOUNT):
+        values["store"], names["store"] = _container_url(environ, DEFAULT_CONTAINER), ACCOUNT
+    for key, variable in CONTAINERS.items():
+        if environ.get(variable) and (url := _container_url(environ, environ[variable], record)):
+            values[key], names[key] = url + ("data" if key == "data" else ""), variable
+    return values, names
+
+
+def _container_url(environ: Mapping[str, str], container: str, record: Record | None = None) -> str:
+    if environ.get(ACCOUNT):
+        return f"azure://{container}@{environ[ACCOUNT]}.blob.core.windows.net/"
+    if record and record.store.startswith("azure://"):
+        return f"azure://{container}@{urlsplit(record.store).hostname}/"
+    return ""
+
+
+def _complete_for_cluster(values: dict[str, Any], environ: Mapping[str, str]) -> None:
+    if not values.get("store"):
+        raise InputError(
+            f"a job on a cluster needs a store. Pass --store, set {ACCOUNT}, or run `connect` to use a platform's."
+        )
+    # In the AKS sample the data stays in its own container when only the results move.
+    results_moved = environ.get(ACCOUNT) and environ.get(CONTAINERS["store"])
+    root = _container_url(environ, DEFAULT_CONTAINER) if results_moved else str(values["store"])
+    values.setdefault("data", f"{root.rstrip('/')}/data")
+    if values.get("device", "auto") == "auto":  # GPUs are paid for, so a pod that finds none must fail
+        values["device"] = "cuda"
+
+
+def _beside(file: Path, document: Mapping[str, Any]) -> dict[str, Any]:
+    """A job file's paths start at its own folder. What is not there may be a name, or start at the current folder."""
+    values = dict(document)
+    for key in PATHS:
+        value = values.get(key)
+        if isinstance(value, str) and value and "://" not in value:
+            path = file.parent / Path(value).expanduser()
+            if key == "store" or path.exists():
+                values[key] = str(path)
+    return values

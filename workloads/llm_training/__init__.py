@@ -1,0 +1,31 @@
+"""Fine-tune a language model, on a cluster or on this machine: `run = submit(Job(data="rows.jsonl")); run.wait()`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from workloads.errors import InputError, JobError, TuneyardError, UnavailableError
+from workloads.job import Job
+
+if TYPE_CHECKING:
+    from workloads.client import Client, Run, State, Status, Verified, submit
+
+__all__ = [
+    "Client",
+    "InputError",
+    "Job",
+    "JobError",
+    "Run",
+    "State",
+    "Status",
+    "TuneyardError",
+    "UnavailableError",
+    "Verified",
+    "submit",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The client is imported at first use, so that --help need not wait for it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("workloads.client"), name)

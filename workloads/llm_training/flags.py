@@ -1,0 +1,56 @@
+"""The job's keys as flags. They stay text here: `layers.resolve` validates them together with the file."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Annotated, Any, get_origin
+
+from cyclopts import Group, Parameter
+from pydantic import BaseModel, Field, SkipValidation, create_model
+
+from workloads.errors import InputError
+from workloads.job import Job
+from workloads.job.placement import Placement
+from workloads.job.recipe import Recipe
+from workloads.job.source import Source
+
+GROUPS: dict[type[BaseModel], Group] = {
+    Recipe: Group.create_ordered("Training"),
+    Source: Group.create_ordered("Data"),
+    Placement: Group.create_ordered("Where it runs"),
+}
+
+
+def given(flags: BaseModel | None) -> dict[str, Any]:
+    """The flags that were typed."""
+    values = {key: getattr(flags, key) for key in flags.model_fields_set} if flags else {}
+    for key in filter(_is_mapping, values):
+        if not all("=" in pair for pair in values[key]):
+            raise InputError(f"--{key} takes NAME=VALUE")
+        values[key] = dict(pair.split("=", 1) for pair in values[key])
+    return values
+
+
+def _flags(keys: Collection[str]) -> Any:
+    fields: dict[str, Any] = {}
+    for part, group in GROUPS.items():
+        for key, field in part.model_fields.items():
+            if key in keys:
+                mapping = _is_mapping(key)
+                parameter = Parameter(group=group, allow_leading_hyphen=key in ("prompt", "response", "system"))
+                annotation: Any = Annotated[list[str] if mapping else field.annotation, SkipValidation, parameter]
+                description = " ".join(f"{field.description} {'NAME=VALUE, repeatable.' if mapping else ''}".split())
+                fields[key] = (annotation, Field(field.default or None, description=description))
+    return Annotated[create_model("Flags", **fields) | None, Parameter(name="*")]
+
+
+def _is_mapping(key: str) -> bool:
+    return get_origin(Job.model_fields[key].annotation) is dict
+
+
+if TYPE_CHECKING:
+    JobFlags = BaseModel | None
+    SourceFlags = BaseModel | None
+    PlaceFlags = BaseModel | None
+else:
+    JobFlags = _flags(Job.model_fields)
+    SourceFlags = _flags({"dataset", "prompt", "response", "system", "encoding", "skip_bad_rows"})
+    PlaceFlags = _flags({"store", "target", "context", "namespace"})

@@ -1,0 +1,106 @@
+"""Keeps a running job's log, metrics and heartbeat in the store, without ever making training wait for it."""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from workloads.errors import TuneyardError
+from workloads.storage.documents import now
+from workloads.storage.runs import Heartbeat, RunFolder
+
+log = logging.getLogger(__name__)
+
+# In seconds. An object store cannot append, so each write replaces a whole file: the long ones are written seldom.
+BEAT_ON_DISK, BEAT_REMOTE, LOG_PROGRESS = 0.5, 3.0, 30.0
+
+
+class Journal:
+    """One process at a time holds it open. Lines also go to standard output, which is the pod's log."""
+
+    def __init__(self, run: RunFolder, attempt: str) -> None:
+        self._run = run
+        earlier = run.heartbeat() or Heartbeat()
+        fresh = Heartbeat(state="running", attempt=attempt, checkpoint_step=earlier.checkpoint_step)
+        self._heartbeat = earlier if earlier.attempt == attempt else fresh
+        self._log = run.lines("log.txt")
+        self._metrics = {json.loads(line)["step"]: line for line in run.lines("metrics.jsonl")}
+        self._stored_lines, self._metrics_due = len(self._log), False
+        self._logged_progress = float("-inf")
+        self._closing = threading.Event()
+        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._write()
+        self._writer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._writer.join()
+        self._metrics_due = True
+        self._write()
+
+    def phase(self, text: str) -> None:
+        self._update(phase=text)
+        self.record(text)
+
+    def note(self, text: str) -> None:
+        self._update(notes=[*self._heartbeat.notes, text])
+        self.record(text)
+
+    def record(self, text: str) -> None:
+        """For the log alone."""
+        print(text, flush=True)
+        self._log.append(f"{now():%Y-%m-%d %H:%M:%S} {text}")
+
+    def progress(self, figures: Mapping[str, Any]) -> None:
+        self._update(phase="training", progress=dict(figures))
+        self._metrics[figures["step"]] = json.dumps(figures)  # by step, because a resume repeats a few
+        last = figures["step"] == figures["steps"]
+        if last or time.monotonic() - self._logged_progress >= LOG_PROGRESS:
+            self._logged_progress = time.monotonic()
+            self.record(describe_progress(figures))
+        if last:
+            self.phase("evaluating")
+
+    def checkpointed(self, step: int) -> None:
+        self._update(checkpoint_step=step)
+        self._metrics_due = True
+        self.record(f"checkpoint at step {step}")
+
+    def end(self, cause: str | None = None, exit_status: int = 0) -> None:
+        self._update(state="failed" if cause else "succeeded", phase="", cause=cause, exit_status=exit_status)
+        self.record(f"error: {cause}" if cause else "succeeded")
+
+    def _update(self, **changes: Any) -> None:
+        for name, value in changes.items():
+            setattr(self._heartbeat, name, value)
+
+    def _keep_writing(self) -> None:
+        while not self._closing.wait(BEAT_ON_DISK if self._run.store.on_disk else BEAT_REMOTE):
+            try:
+                self._write()
+            except TuneyardError as error:
+                log.warning("The job's status was not saved: %s", error)
+
+    def _write(self) -> None:
+        self._run.confirm(self._heartbeat.attempt)
+        heartbeat, lines = self._heartbeat.model_copy(update={"updated": now()}), list(self._log)
+        if len(lines) > self._stored_lines:
+            self._run.write_lines("log.txt", lines)
+            self._stored_lines = len(lines)
+        if self._metrics_due and self._metrics:
+            self._metrics_due = False
+            self._run.write_lines("metrics.jsonl", list(self._metrics.values()))
+        self._run.beat(heartbeat)
+
+
+def describe_progress(figures: Mapping[str, Any]) -> str:
+    minutes, seconds = divmod(round(figures["seconds_left"]), 60)
+    return (
+        f"step {figures['step']:,} of {figures['steps']:,}, loss {figures['loss']:.3f}, "
+        f"{figures['rows_per_second']:.1f} rows/s, {minutes}:{seconds:02} left"
+    )

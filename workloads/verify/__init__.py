@@ -1,0 +1,118 @@
+"""What "verified" means. Only the last step, in `deep`, imports torch."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from workloads.errors import InputError, JobError
+from workloads.storage import documents
+from workloads.storage.documents import MANIFEST
+from workloads.storage.results import Manifest
+from workloads.storage.store import Store
+from workloads.verify import tensors
+
+MOST_FAULTS_SHOWN = 8
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What was checked. A failed verification raises JobError."""
+
+    adapter: str
+    files: int | None
+    """How many files match the manifest. None for an adapter that has no manifest."""
+    tensors: int
+    reproduced_loss: float | None = None
+    deep: bool = False
+
+    def __str__(self) -> str:
+        done = [
+            "there is no manifest to compare with" if self.files is None else f"{self.files} files match the manifest",
+            f"{self.tensors} tensors are sound",
+        ]
+        if self.reproduced_loss is not None:
+            done.append(f"plain PEFT reproduces the held-out loss ({self.reproduced_loss:.4f})")
+        elif self.deep:
+            done.append("plain PEFT loads it, and it changes the model's output")
+        return f"Verified {self.adapter}: {', '.join(done)}"
+
+
+def verify_stored(
+    store: Store, prefix: str, *, model: str | None = None, deep: bool = False, held_out_key: str | None = None
+) -> Verified:
+    """Verifies the adapter at `prefix`, ours or another trainer's. `model` replaces the base model that it names."""
+    manifest = Manifest.read(store, f"{prefix}/{MANIFEST}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if manifest is None:
+            return _verify_foreign(store, prefix, folder, model, deep)
+        verified = read_back(store, prefix, manifest, folder, model)
+        if not deep:
+            return verified
+        from workloads.verify import deep as last_step
+
+        held_out = store.read(held_out_key) if held_out_key else None
+        if held_out is None:
+            last_step.check_changes_output(
+                verified.adapter, folder, model or manifest.base.model, manifest.base.revision
+            )
+            return Verified(verified.adapter, verified.files, verified.tensors, deep=True)
+        return last_step.reproduce_loss(verified, manifest, folder, last_step.unpack(held_out), model)
+
+
+def read_back(store: Store, prefix: str, manifest: Manifest, folder: Path, model: str | None = None) -> Verified:
+    """Downloads a result into `folder`, and takes every step but the last."""
+    url = store.url_of(prefix)
+    _fail(url, documents.download(store, prefix, manifest.files, folder))
+    return Verified(
+        url, len(manifest.files), _check_tensors(url, folder, model, None if model else manifest.base.layers)
+    )
+
+
+def _verify_foreign(store: Store, prefix: str, folder: Path, model: str | None, deep: bool) -> Verified:
+    url, present = store.url_of(prefix), store.list(prefix)
+    if not present:
+        raise InputError(f"there is no adapter at {url}")
+    for name in present.keys() & {tensors.CONFIG, tensors.WEIGHTS}:
+        store.download(f"{prefix}/{name}", folder / name)
+    count = _check_tensors(url, folder, model, None)
+    if deep:
+        from workloads.verify.deep import check_changes_output
+
+        check_changes_output(url, folder, *_base_of(url, tensors.read_config(folder), model))
+    return Verified(url, None, count, deep=deep)
+
+
+def _check_tensors(url: str, folder: Path, model: str | None, layers: tensors.Layers | None) -> int:
+    try:
+        config, found = tensors.read_config(folder), tensors.read_weights(folder)
+    except tensors.UnreadableError as error:
+        raise _failure(url, [str(error)]) from error
+    if layers is None:
+        from workloads import hub
+
+        base, revision = _base_of(url, config, model)
+        if not (shapes := hub.tensor_shapes(base, revision)):
+            raise InputError(f"{base} has no safetensors weights to compare with. Give a copy that has, with --model.")
+        layers = tensors.layers_from_checkpoint(shapes, config, found)
+    _fail(url, tensors.faults(config, found, layers))
+    return len(found)
+
+
+def _base_of(url: str, config: Mapping[str, str], model: str | None) -> tuple[str, str | None]:
+    if model:
+        return model, None
+    if not config.get("base_model_name_or_path"):
+        raise InputError(f"{url} does not name its base model. Give it with --model.")
+    return config["base_model_name_or_path"], config.get("revision")
+
+
+def _fail(url: str, faults: list[str]) -> None:
+    if faults:
+        raise _failure(url, faults)
+
+
+def _failure(url: str, faults: list[str]) -> JobError:
+    more = [f"and {len(faults) - MOST_FAULTS_SHOWN} more"] if len(faults) > MOST_FAULTS_SHOWN else []
+    return JobError("\n  ".join([f"{url} failed verification", *faults[:MOST_FAULTS_SHOWN], *more]))

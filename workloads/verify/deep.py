@@ -1,0 +1,71 @@
+"""The last step of verification: plain PEFT loads the adapter, and gets what training measured."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from workloads import hub
+from workloads.data.example import Example
+from workloads.errors import JobError, require_extra
+from workloads.job import Job
+from workloads.storage.results import Manifest
+from workloads.training.contract import TOLERANCE
+from workloads.verify import Verified
+
+
+def reproduce_loss(
+    verified: Verified, manifest: Manifest, folder: Path, held_out: Sequence[Example], model: str | None = None
+) -> Verified:
+    require_extra("train", "torch", "peft")
+    from workloads.training.evaluation import reproduce
+
+    job = Job.thaw(manifest.settings)
+    if job.device == "cuda":  # a laptop may verify what a GPU trained
+        job = job.model_copy(update={"device": "auto"})
+    base = hub.fetch(model or manifest.base.model, None if model else manifest.base.revision, weights=True)
+    precision, measured = manifest.results.precision, manifest.results.eval_loss.after
+    loss = reproduce(job, base.folder, folder, held_out, precision)
+    if not abs(loss - measured) <= TOLERANCE[precision]:
+        raise JobError(
+            f"{verified.adapter} failed verification: loaded by plain PEFT its held-out loss is {loss:.4f}, but "
+            f"training measured {measured:.4f} ({precision} may differ by {TOLERANCE[precision]})"
+        )
+    return dataclasses.replace(verified, reproduced_loss=loss, deep=True)
+
+
+def check_changes_output(url: str, folder: Path, model: str, revision: str | None) -> None:
+    """For an adapter that comes with no held-out rows."""
+    require_extra("train", "torch", "peft")
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(hub.fetch(model, revision, weights=True).folder)
+    tokens = torch.arange(16)[None]
+    with torch.no_grad():
+        before = base(tokens).logits
+        after = PeftModel.from_pretrained(base, folder)(input_ids=tokens).logits
+    if not after.isfinite().all():
+        raise JobError(f"{url} failed verification: with it, the model's output is not finite")
+    if torch.equal(before, after):
+        raise JobError(f"{url} failed verification: loaded by plain PEFT, it changes nothing in the model's output")
+
+
+def pack(examples: Sequence[Example]) -> bytes:
+    """The held-out tokens, kept with the run so that `verify --deep` outlives the data's source."""
+    return safetensors.numpy.save(
+        {
+            "ids": np.concatenate([example.ids for example in examples]),
+            "trained": np.concatenate([example.trained for example in examples]),
+            "ends": np.cumsum([len(example.ids) for example in examples]),
+        }
+    )
+
+
+def unpack(content: bytes) -> list[Example]:
+    arrays = safetensors.numpy.load(content)
+    ids, trained = (np.split(arrays[name], arrays["ends"][:-1]) for name in ("ids", "trained"))
+    return list(map(Example, ids, trained))
