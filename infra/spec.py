@@ -1,6 +1,7 @@
 """The platform file, validated key by key. What must hold between keys is checked in `infra.plan`."""
 
 import re
+from ipaddress import IPv4Address, IPv4Network
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -98,8 +99,69 @@ class Existing(Strict):
     """The Azure workload identity that reaches the store, on a cluster that has one."""
 
 
-Cluster = Aks | Existing
-CLUSTERS: dict[str, type[Cluster]] = {"aks": Aks, "existing": Existing}
+class Host(Strict):
+    """A machine that K3s is installed on. Plain text is short for its address."""
+
+    address: Annotated[
+        str,
+        matching(
+            r"(\w[-\w.]*@)?[A-Za-z0-9][-\w.]*(:[1-9]\d{0,4})?",
+            "should read [USER@]HOST[:PORT], with a name or an IPv4 address, or be local for this machine",
+        ),
+    ]
+    """Where SSH reaches it, as [USER@]HOST[:PORT], or local for this machine."""
+    name: Name | None = None
+    """Its node's name. By default it is made from the address, which then cannot change."""
+    pool: Name | None = None
+    """The pool whose shape it has. A server with none runs no jobs."""
+    private_address: IPv4Address | None = None
+    """Where the other hosts reach it, if not at `address`."""
+    host_key: (
+        Annotated[
+            str,
+            matching(
+                r"(ssh|ecdsa)-[-\w]+ [A-Za-z0-9+/]+=*( .*)?",
+                "should be the line in the host's /etc/ssh/ssh_host_ed25519_key.pub",
+            ),
+        ]
+        | None
+    ) = None
+    """Its public SSH key. By default it has to be in your known_hosts."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"address": value} if isinstance(value, str) else value
+
+
+class K3s(Strict):
+    kind: Literal["k3s"]
+    hosts: Annotated[list[Host], Field(min_length=1)]
+    """The first is the server, and the others are its agents."""
+    version: Annotated[
+        str, matching(r"v1\.(3[4-9]|[4-9]\d)\.\d+\+k3s\d+", "should be a release like v1.35.7+k3s1, of 1.34 or later")
+    ] = "v1.35.7+k3s1"
+    """The release of K3s."""
+    ssh_key: Text | None = None
+    """The private key that signs in. By default whatever ssh would use."""
+    network: Literal["wireguard", "private"] = "wireguard"
+    """How pods' traffic passes between hosts: encrypted, or plain over private addresses."""
+    pod_network: IPv4Network = IPv4Network("10.42.0.0/15")
+    """Addresses that no host uses. Pods get the lower half, and services the upper."""
+    host_driver: bool = False
+    """Whether the GPU hosts have a driver of their own, so that the GPU operator installs none."""
+    offline: Text | None = None
+    """A folder of K3s's install files, for hosts that cannot download them."""
+    store_folder: Annotated[str, matching(r"(/[\w-][-\w.]*)+/?", "should be a path like /var/lib/tuneyard")] = (
+        "/var/lib/tuneyard"
+    )
+    """The folder on the server in which the built-in store makes its own, named after the platform."""
+    store_image: Text = "ghcr.io/chrislusf/seaweedfs:4.18"
+    """The built-in store's image, for a mirror."""
+
+
+Cluster = Aks | Existing | K3s
+CLUSTERS: dict[str, type[Cluster]] = {"aks": Aks, "existing": Existing, "k3s": K3s}
 
 
 class Shape(Strict):

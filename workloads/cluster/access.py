@@ -2,6 +2,10 @@
 
 from typing import Any
 
+STORE = "tuneyard-store"
+"""The name of the built-in store's objects."""
+STORE_POD, STORE_PORT = f"{STORE}-0", 8333
+
 Rule = dict[str, Any]
 
 _READ = ["get", "list", "watch"]
@@ -17,13 +21,13 @@ def namespace_rules(store_secret: str | None = None) -> list[Rule]:
         _rule("", ["secrets"], _WRITE),
         _rule("networking.k8s.io", ["networkpolicies"], _READ + _WRITE),
         _rule("", ["pods", "pods/log", "events", "serviceaccounts", "persistentvolumeclaims"], _READ),
+        _rule("", ["resourcequotas"], _READ),
         _rule("batch", ["jobs"], _READ),
-        _rule("kueue.x-k8s.io", ["localqueues"], _READ),
-        # Cancelling a job deactivates its Workload.
-        _rule("kueue.x-k8s.io", ["workloads"], [*_READ, "patch"]),
+        _rule("kueue.x-k8s.io", ["localqueues", "workloads"], _READ),
     ]
     if store_secret:
         rules.append({**_rule("", ["secrets"], ["get"]), "resourceNames": [store_secret]})
+        rules.append({**_rule("", ["pods/portforward"], ["get", "create"]), "resourceNames": [STORE_POD]})
     return rules
 
 

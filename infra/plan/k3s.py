@@ -1,0 +1,227 @@
+"""A platform on K3s, on the user's own hosts."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from ipaddress import IPv4Address
+from pathlib import PurePosixPath
+from typing import Any
+
+import queues
+from infra.plan import seaweed
+from infra.plan.parts import POOL_LABEL, Machines, Site
+from infra.plan.shapes import queue_pool
+from infra.spec import Host, K3s, Platform, Pool, Shape
+from workloads.errors import did_you_mean
+
+API_PORT = 6443
+LOCAL = "local"
+SERVER_LABELS = {"node-role.kubernetes.io/control-plane": "true"}
+# K3s itself and the operators' controllers, which all run on the server.
+CONTROL_PLANE = queues.Resources.of("1250m", "3Gi")
+# K3s's uninstaller empties the first three, and a restart the others.
+ERASED = ["/var/lib/rancher", "/var/lib/kubelet", "/etc/rancher", "/run", "/var/run", "/tmp", "/dev"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    name: str
+    user: str | None
+    host: str
+    """A name or address for ssh, or LOCAL."""
+    port: int | None
+    host_key: str | None
+    private_address: str | None
+    pool: str | None
+    shape: Shape | None
+    labels: dict[str, str]
+    taints: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hosts:
+    settings: K3s
+    nodes: list[Node]
+    """The server, and then the agents."""
+    store_folder: str | None
+    """On the server. None where the file names a store."""
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """What only a look at a host tells."""
+
+    peer: str | None
+    """Where the other hosts reach it. None for this machine when it is the whole cluster."""
+    interface: str | None
+    """The one that has `peer`. None behind NAT."""
+    api: str
+    """Where this machine reaches it."""
+
+
+def plan_k3s(platform: Platform, k3s: K3s) -> Site:
+    nodes = [_node(platform, k3s, host) for host in k3s.hosts]
+    server, sizes = nodes[0], Counter(node.pool for node in nodes)
+    pools = [(pool, pool.shape) for pool in platform.pools if pool.shape and sizes[pool.name]]
+    folder = None if platform.store else str(PurePosixPath(k3s.store_folder, platform.name))
+    the_server = {"name": platform.name, "the server (the first of cluster.hosts)": server.name}
+    return Site(
+        cluster=Hosts(settings=k3s, nodes=nodes, store_folder=folder),
+        pools=[_queue_pool(pool, shape, sizes[pool.name], pool.name == server.pool) for pool, shape in pools],
+        machines=[
+            Machines(p.name, f"{shape.cpus} CPUs, {shape.memory:g} GiB", sizes[p.name], sizes[p.name], shape.price)
+            for p, shape in pools
+        ],
+        store=platform.store or seaweed.URL,
+        owns_store=folder is not None,
+        owns_cluster=True,
+        store_secret=seaweed.NAME if folder else None,
+        manifests=seaweed.manifests(platform.namespace, folder, k3s.store_image, SERVER_LABELS) if folder else [],
+        # On the server, operators outlast the removal of any agent.
+        operator_labels=SERVER_LABELS,
+        # K3s writes containerd's config anew at each start. Through NRI and CDI the operator never has to edit it.
+        gpu_values={"cdi": {"enabled": True, "nriPluginEnabled": True}, "driver": {"enabled": not k3s.host_driver}},
+        fixed_cluster=the_server | {"cluster.network": k3s.network, "cluster.pod_network": str(k3s.pod_network)},
+        fixed_storage=the_server | {"cluster.store_folder": folder} if folder else {},
+        goes=[f"K3s on {', '.join(node.name for node in nodes)}, with every image and volume that it holds"],
+        stays=["the hosts", *([f"the store's files, in {folder} on {server.name}"] if folder else [])],
+        notes=[f"The server is {server.name}." + ("" if server.pool else " It is in no pool, so it runs no jobs.")],
+        faults=[
+            *_host_faults(platform, nodes),
+            *_network_faults(k3s, nodes),
+            *(fault for pool in platform.pools for fault in _pool_faults(pool, nodes)),
+            *_store_faults(platform, k3s),
+        ],
+    )
+
+
+def config(k3s: K3s, own: Addresses, server: Addresses | None, name: str) -> dict[str, Any]:
+    """A node's /etc/rancher/k3s/config.yaml, less its token. `server` is None for the server itself."""
+    settings: dict[str, Any] = {"node-name": name}
+    if own.interface:
+        settings |= {"node-ip": own.peer, "flannel-iface": own.interface}
+    elif own.peer:
+        settings |= {"node-external-ip": own.peer}
+    if server:
+        return settings | {"server": f"https://{server.peer}:{API_PORT}"}
+    pods, services = k3s.pod_network.subnets()
+    wireguard = {"flannel-backend": "wireguard-native", "flannel-external-ip": True}
+    return {
+        **settings,
+        **(wireguard if k3s.network == "wireguard" else {"flannel-backend": "vxlan"}),
+        "tls-san": [own.api],
+        "cluster-cidr": str(pods),
+        "service-cidr": str(services),
+        "cluster-dns": str(services[10]),
+        # They would open ports 80 and 443 of every host.
+        "disable": ["traefik", "servicelb"],
+        "secrets-encryption": True,
+    }
+
+
+def _node(platform: Platform, k3s: K3s, host: Host) -> Node:
+    user, _, rest = host.address.rpartition("@")
+    where, _, port = rest.partition(":")
+    # The server of several hosts is often a small machine, so it joins a pool only when told to.
+    only = len(platform.pools) == 1 and (host is not k3s.hosts[0] or len(k3s.hosts) == 1)
+    name = host.pool or (platform.pools[0].name if only else None)
+    pool = next((pool for pool in platform.pools if pool.name == name), None)
+    shape = pool.shape if pool else None
+    # A card that the file leaves out, such as one for a display, must not get the operator's driver.
+    unused = {} if shape and shape.gpus else {"nvidia.com/gpu.deploy.operands": "false"}
+    return Node(
+        name=host.name or _name_of(rest),
+        user=user or None,
+        host=where,
+        port=int(port) if port else None,
+        host_key=host.host_key,
+        private_address=str(host.private_address) if host.private_address else None,
+        pool=name,
+        shape=shape,
+        labels=unused | (pool.labels | {POOL_LABEL: pool.name} if pool else {}),
+        taints=list(pool.taints) if pool else [],
+    )
+
+
+def _name_of(address: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "-", address.lower())
+    return (name if name[0].isalpha() else f"host-{name}")[:40].rstrip("-")
+
+
+def _queue_pool(pool: Pool, shape: Shape, hosts: int, has_server: bool) -> queues.Pool:
+    allocatable = queues.host_allocatable(shape.cpus, shape.memory)
+    if has_server:  # a pool has one pod size, so what fits on the server decides it
+        allocatable -= CONTROL_PLANE + seaweed.REQUESTS
+    return queue_pool(pool.model_copy(update={"max": hosts}), shape, allocatable, {POOL_LABEL: pool.name})
+
+
+def _host_faults(platform: Platform, nodes: list[Node]) -> Iterator[str]:
+    pools = [pool.name for pool in platform.pools]
+    for node in nodes:
+        if node.pool and node.pool not in pools:
+            yield f'host "{node.name}": no valid pool is named "{node.pool}"{did_you_mean(node.pool, pools)}'
+        elif not node.pool and node is not nodes[0]:
+            yield f'host "{node.name}" needs a pool, one of: {", ".join(pools)}'
+        if node.host == LOCAL and (node.user or node.port or node.host_key):
+            yield f'host "{node.name}": local is reached without SSH, so it takes no user, port or host_key'
+    places = Counter((node.host.lower(), node.port or 22) for node in nodes)
+    if twice := [host for (host, _), count in places.items() if count > 1]:
+        yield from (f"cluster.hosts lists {host} more than once" for host in twice)
+    else:
+        names = Counter(node.name for node in nodes)
+        yield from (f'{count} hosts are named "{name}"; give each a name' for name, count in names.items() if count > 1)
+
+
+def _network_faults(k3s: K3s, nodes: list[Node]) -> Iterator[str]:
+    if k3s.pod_network.is_global or not 12 <= k3s.pod_network.prefixlen <= 17:
+        yield "cluster.pod_network should be a private range from /12 to /17, such as 10.42.0.0/15"
+    for node in nodes:
+        peer = node.private_address or node.host
+        address = _address(peer)
+        if len(nodes) > 1 and (peer in {LOCAL, "localhost"} or (address and address.is_loopback)):
+            yield f'host "{node.name}" needs a private_address at which the other hosts reach it'
+        elif address and address in k3s.pod_network:
+            yield f'host "{node.name}": {address} is in the pods\' range; set cluster.pod_network to an unused /15'
+        elif k3s.network == "private" and address and address.is_global:
+            yield f'host "{node.name}": {address} is public; give a private_address, or use network: wireguard'
+
+
+def _address(text: str) -> IPv4Address | None:
+    try:
+        return IPv4Address(text)
+    except ValueError:
+        return None
+
+
+def _pool_faults(pool: Pool, nodes: list[Node]) -> Iterator[str]:
+    start = f'pool "{pool.name}"'
+    if not pool.shape:
+        yield (
+            f"{start} needs the shape of one host, "
+            "such as shape: {cpus: 8, memory: 48, gpus: 2, gpu: RTX 3090, gpu_memory: 24}"
+        )
+    if all(node.pool != pool.name for node in nodes):
+        yield f"{start} has no host; give one pool: {pool.name}, or remove the pool"
+    for key in sorted({"size", "disk", "min", "max"} & pool.model_fields_set):
+        yield f"{start}: remove {key}; on K3s a pool is the hosts that name it"
+    if pool.taints and nodes[0].pool == pool.name:
+        yield f"{start} has the server, where taints would keep the cluster's own pods away; remove them"
+
+
+def _store_faults(platform: Platform, k3s: K3s) -> Iterator[str]:
+    has_keys = platform.store_env or platform.store_secret
+    if not platform.store:
+        if has_keys:
+            yield "store_env and store_secret go with store; the built-in store makes its own keys"
+        if erased := next(filter(PurePosixPath(k3s.store_folder).is_relative_to, ERASED), None):
+            yield f"cluster.store_folder: what is in {erased} does not outlast a teardown or a restart; choose another"
+        return
+    for key in sorted({"store_folder", "store_image"} & k3s.model_fields_set):
+        yield f"cluster.{key} is for the built-in store, and store names another; keep one"
+    if platform.store.startswith("pvc://"):
+        yield "store: a volume would go with the cluster at teardown; leave store out, or name a container or bucket"
+    elif not has_keys:
+        azure = platform.store.startswith("azure://")
+        keys = "AZURE_STORAGE_CONNECTION_STRING" if azure else "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION"
+        yield f"store: jobs need its keys; add store_env: [{keys}]"
