@@ -1,6 +1,7 @@
 """What a plan is made of. It is all plain data, for Pulumi and Terraform to render."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from infra.spec import Platform
@@ -94,8 +95,11 @@ class Upload:
 class Plan:
     """Applied in the order of its fields from `site` on, and removed in the reverse order."""
 
+    file: Path
     platform: Platform
     queues: list[Queue]
+    fixed: dict[str, str]
+    """The site's `fixed_cluster`, and the settings that cannot change in place on any kind of cluster."""
     site: Site
     chart_namespaces: list[Manifest]
     charts: list[Chart]

@@ -10,13 +10,14 @@ from infra.plan import objects
 from infra.plan.aks import plan_aks
 from infra.plan.charts import OPERATORS, LocalCharts, addons, plan_charts
 from infra.plan.existing import plan_existing
+from infra.plan.k3s import plan_k3s
 from infra.plan.parts import SERVICE_ACCOUNT, Plan, Site, Upload
 from infra.spec import Platform
 from workloads.errors import InputError, did_you_mean
 from workloads.record import Record
 from workloads.storage.store import is_store_url, open_store
 
-PLANNERS: dict[str, Callable[[Platform, Any], Site]] = {"aks": plan_aks, "existing": plan_existing}
+PLANNERS: dict[str, Callable[[Platform, Any], Site]] = {"aks": plan_aks, "existing": plan_existing, "k3s": plan_k3s}
 
 VIGGO = (
     "https://raw.githubusercontent.com/jjuraska/data2text-nlg/0f1fbbd8ac623cdb602e3f35f32e49f35dd1db5b/data/video_game"
@@ -25,8 +26,8 @@ RESERVED_FOLDERS = {"lora", "models", "runs", "uploads"}
 MOST_TAINTS = 8  # of a Kueue ResourceFlavor, and as many labels
 
 
-def make_plan(platform: Platform, folder: Path, local: LocalCharts) -> Plan:
-    """For a platform that has no faults. Its paths start from `folder`."""
+def make_plan(platform: Platform, file: Path, local: LocalCharts) -> Plan:
+    """For a platform that has no faults. Its paths start from the folder of `file`."""
     site = plan_site(platform)
     teams = _teams(platform, site)
     derived = [] if platform.addons.kueue.state == "none" else queues.derive_queues(site.pools, teams)
@@ -46,13 +47,15 @@ def make_plan(platform: Platform, folder: Path, local: LocalCharts) -> Plan:
         context=site.context,
     )
     return Plan(
+        file=file,
         platform=platform,
         queues=derived,
+        fixed=_fixed(platform, site),
         site=site,
         chart_namespaces=objects.chart_namespaces(platform),
         charts=plan_charts(platform, site, local),
         stages=objects.stages(platform, site, teams, record),
-        uploads=plan_uploads(platform, site, folder),
+        uploads=plan_uploads(platform, site, file.parent),
         record=record,
     )
 
@@ -83,6 +86,18 @@ def faults(platform: Platform, site: Site, *, every_pool: bool = True) -> Iterat
         yield from _queue_faults(platform, site)
     yield from _store_faults(platform)
     yield from _addon_faults(platform)
+
+
+def _fixed(platform: Platform, site: Site) -> dict[str, str]:
+    # Removing a namespace or an operator takes the jobs with it, which only teardown may do.
+    operators = {
+        f"addons.{key}": f"installed in {addon.namespace or operator.namespace}"
+        for key, addon, operator in addons(platform, "install")
+    }
+    made = "" if site.namespace_labels is None else ", made by the platform"
+    return (
+        {"cluster.kind": platform.cluster.kind, "namespace": platform.namespace + made} | site.fixed_cluster | operators
+    )
 
 
 def _teams(platform: Platform, site: Site) -> queues.Teams:

@@ -35,7 +35,7 @@ def load_plan(path: Path) -> Plan:
             if "://" not in upload.source and not Path(upload.source).exists():
                 faults.append(f"datasets.{upload.folder}: there is no {upload.source}. Give viggo, a path or a URL")
         if not faults:
-            return planner.make_plan(platform, folder, local)
+            return planner.make_plan(platform, path.resolve(), local)
     if len(faults) == 1:
         raise InputError(f"{path}: {faults[0]}")
     raise InputError("\n  ".join([f"{path} has {len(faults)} faults", *faults]))
@@ -48,8 +48,8 @@ def _what_is_valid(document: dict[str, Any]) -> Platform | None:
         try:
             return Platform.model_validate({"name": "unnamed", **rest})
         except ValidationError as error:
-            location: Any = error.errors()[0]["loc"]
-        key, entry = (*location, None)[:2]
+            location: list[Any] = [*error.errors()[0]["loc"], None, None]
+        key, entry = location[:2]
         held = rest.get(key)
         if (isinstance(held, list) and isinstance(entry, int)) or (isinstance(held, dict) and entry in held):
             del held[entry]

@@ -1,0 +1,5 @@
+"""What `pulumi up` runs."""
+
+from infra.program.platform import run
+
+run()

@@ -1,0 +1,169 @@
+"""The command line: `python -m infra VERB [PLATFORM.yaml]`. Each verb imports what it needs, to keep --help quick."""
+
+import json as jsonlib
+import logging
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+from rich.console import Console
+
+from workloads.errors import InputError, TuneyardError, require_extra
+
+DEFAULT = Path("platform.yaml")
+
+app = App(
+    name="python -m infra",
+    help="Plans, builds, checks and removes a platform.",
+    version_flags=[],
+    result_action="return_value",
+    help_format="plaintext",
+    suppress_keyboard_interrupt=False,
+    default_parameter=Parameter(negative=()),
+)
+
+
+@app.command
+def plan(file: Path = DEFAULT, /, *, json: bool = False) -> None:
+    """Shows pools, quotas and cost, or every fault in the file. It needs no cloud.
+
+    Args:
+        file: The platform file.
+        json: Print one JSON document.
+    """
+    from infra.overview import overview, shown
+    from infra.plan import load_plan
+
+    planned = load_plan(file)
+    if json:
+        print(jsonlib.dumps(overview(planned), indent=2))
+        return
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    for part in shown(planned):
+        console.print(part)
+        console.print()
+
+
+@app.command
+def doctor(file: Path = DEFAULT, /, *, json: bool = False) -> None:
+    """Checks the tools, the login, sizes and quota, and each part of a platform that is up.
+
+    Args:
+        file: The platform file.
+        json: Print one JSON document.
+    """
+    require_extra("infra", "pulumi", "pyhelm3")
+    from infra.doctor import examine
+    from infra.plan import load_plan
+
+    findings = []
+    for finding in examine(load_plan(file)):
+        findings.append(finding)
+        print(f"{'FAIL' if finding.fix else 'ok':4}  {finding}", file=sys.stderr if json else sys.stdout, flush=True)
+    if json:
+        print(jsonlib.dumps({"findings": [asdict(finding) for finding in findings]}, indent=2))
+    if failed := sum(1 for finding in findings if finding.fix):
+        raise TuneyardError(f"{failed} of {len(findings)} checks failed")
+
+
+@app.command
+def up(file: Path = DEFAULT, /, *, yes: Annotated[bool, Parameter(alias="-y")] = False) -> None:
+    """Runs `pulumi up`, after setting up the programs, the state and the stack if you have none.
+
+    Args:
+        file: The platform file.
+        yes: Do not ask before building.
+    """
+    require_extra("infra", "pulumi", "pyhelm3")
+    from infra.plan import load_plan
+    from infra.up import up
+
+    plan(file)
+    up(load_plan(file), _say, yes=yes)
+
+
+@app.command
+def synth(file: Path = DEFAULT, /, *, out: Path = Path("terraform")) -> None:
+    """Writes the platform as Terraform stacks, in place of `up`. It needs no cloud.
+
+    Args:
+        file: The platform file.
+        out: The folder for the stacks. Their state, and your own files beside them, are kept.
+    """
+    require_extra("infra", "cdktf")
+    from infra.plan import load_plan
+    from infra.terraform.synth import instructions, synth
+
+    planned = load_plan(file)
+    _say("\n".join(instructions(planned, synth(planned, out))))
+
+
+@app.command
+def teardown(
+    file: Path | None = None,
+    /,
+    *,
+    yes: Annotated[bool, Parameter(alias="-y")] = False,
+    force: bool = False,
+    delete_data: bool = False,
+    cluster_gone: bool = False,
+    terraform: Path | None = None,
+) -> None:
+    """Shows what goes and what stays, asks, and removes the platform. The store stays.
+
+    Args:
+        file: A platform file, to make sure that it is that platform which goes.
+        yes: Do not ask.
+        force: End the jobs that are running.
+        delete_data: Remove the store too, with every adapter.
+        cluster_gone: Go on if the cluster does not answer.
+        terraform: The folder that synth wrote. By default the one that was last applied from here, if any.
+    """
+    require_extra("infra", "pulumi", "pyhelm3")
+    from infra.program.deployment import find_deployment
+    from infra.teardown import Options, teardown
+    from infra.terraform.deployment import find_deployment as find_terraforms
+    from workloads.files import read_yaml
+
+    if not (deployment := find_terraforms(terraform) or (None if terraform else find_deployment(delete_data))):
+        pulumi = "no Pulumi stack with a platform is selected here. For Terraform's, give --terraform FOLDER"
+        _say(f"There is nothing to remove: {f'no state in {terraform} holds a platform' if terraform else pulumi}.")
+        return
+    name = deployment.outline.name
+    if file and (wanted := read_yaml(file).get("name")) != name:
+        raise InputError(f'{file} is "{wanted}", and the selected stack holds "{name}". See: pulumi stack select')
+    options = Options(force=force, delete_data=delete_data, cluster_gone=cluster_gone)
+    teardown(deployment, options, _say, lambda: yes or _agrees(name, name if delete_data else "yes"))
+
+
+def _agrees(name: str, word: str) -> bool:
+    try:
+        return input(f'Type "{word}" to remove {name}: ').strip().lower() == word
+    except EOFError:
+        raise InputError("there is nobody to ask, so nothing was removed. Pass --yes.") from None
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # it reports each retry of what is then explained once
+    try:
+        app(arguments, exit_on_error=False)
+    except CycloptsError:
+        return InputError.exit_status
+    except TuneyardError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

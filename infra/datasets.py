@@ -1,0 +1,100 @@
+"""Fetches and checks a platform's datasets, and keeps the store's copies equal to them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from infra import viggo
+from infra.plan import Plan, Upload
+from workloads.data import sources
+from workloads.data.faults import Faults
+from workloads.data.layout import DATA_FILE
+from workloads.data.reading import Data
+from workloads.errors import InputError, TuneyardError
+from workloads.job.source import Source
+from workloads.record import FOLDER
+from workloads.storage.store import Store
+
+Files = Mapping[str, Path]
+"""By their names within a dataset's folder."""
+
+RECEIPT_VERSION = 1
+
+
+def prepare(plan: Plan) -> dict[str, Files]:
+    """Each dataset's files on this disk, by its folder in the store. Raises the faults of all at once."""
+    ready, faults = {}, []
+    for upload in plan.uploads:
+        try:
+            ready[upload.folder] = _fetch(upload, plan.platform.defaults, FOLDER.resolve() / "datasets" / upload.folder)
+        except TuneyardError as error:
+            offline = " Offline, give a folder of its CSVs as viggo@FOLDER." if upload.viggo else ""
+            flags = " In the platform file, such flags are keys under defaults." if "--" in str(error) else ""
+            faults.append(f"datasets.{upload.folder}: {error}{offline or flags}")
+    if faults:
+        raise InputError("\n".join(faults))
+    return ready
+
+
+def hashes(files: Files) -> dict[str, str]:
+    def sha256(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return {name: sha256(path) for name, path in files.items()}
+
+
+def uploaded(store: Store, folder: str) -> dict[str, str]:
+    """The hashes of the files that were sent to `folder` and are still there, at the size that they were sent."""
+    sizes = store.list(folder)
+    return {name: file["sha256"] for name, file in _receipt(store, folder).items() if sizes.get(name) == file["size"]}
+
+
+def upload(store: Store, folder: str, files: Files) -> list[str]:
+    """Sends the files that differ, removes those that the dataset no longer has, and gives the names sent."""
+    earlier, wanted, present = _receipt(store, folder), hashes(files), store.list(folder)
+    for name in sorted(present.keys() & files.keys() - earlier.keys()):
+        if present[name] != files[name].stat().st_size or store.read(f"{folder}/{name}") != files[name].read_bytes():
+            raise InputError(
+                f"{store.url_of(f'{folder}/{name}')} is not the platform's, and the dataset would overwrite it. "
+                f'Move it, or give the dataset another folder than "{folder}".'
+            )
+    current = uploaded(store, folder)
+    changed = [name for name in files if current.get(name) != wanted[name]]
+    for name in changed:
+        store.write(f"{folder}/{name}", files[name])
+    # A file left from the last dataset would be read as a part of this one.
+    for name in earlier.keys() - files.keys():
+        store.delete(f"{folder}/{name}")
+    sent = {name: {"sha256": wanted[name], "size": path.stat().st_size} for name, path in files.items()}
+    if sent != earlier:
+        store.write(_receipt_key(folder), json.dumps({"version": RECEIPT_VERSION, "files": sent}, indent=2).encode())
+    return changed
+
+
+def _fetch(upload: Upload, source: Source, folder: Path) -> Files:
+    if upload.viggo:
+        return viggo.convert(upload.source, folder)
+    data = Data.at(sources.fetch(upload.source, folder, source=source), source, sources.shown(upload.source))
+    faults = Faults()
+    good = sum(1 for _ in data.rows([*data.training, *data.layout.held_out], faults, set()))
+    if faults and not (source.skip_bad_rows and good):
+        raise faults.error("Fix them, or set skip_bad_rows: true under defaults.")
+    if not good:
+        raise InputError(f"{data.name} has no rows")
+    if data.is_folder:
+        return {name: data.root / name for name in data.layout.files}
+    # Jobs read the store's folder, where a file counts by its ending and is trained on by its name.
+    (name,) = data.layout.files
+    if not (ending := DATA_FILE.search(name)):
+        raise InputError(f"{data.name} needs a name that ends in .jsonl, .json, .csv, .tsv or .parquet")
+    return {f"train{ending[0]}": data.root / name}
+
+
+def _receipt(store: Store, folder: str) -> dict[str, dict]:
+    return json.loads(store.read(_receipt_key(folder)) or '{"files": {}}')["files"]
+
+
+def _receipt_key(folder: str) -> str:
+    return f"uploads/{folder}.json"

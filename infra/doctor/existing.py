@@ -1,0 +1,92 @@
+"""Whether a cluster that is already there is as the platform file says."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+import queues
+from infra.doctor.finding import Finding
+from infra.doctor.health import check_store
+from infra.kube import Access, Kube, identity, reference
+from infra.plan import Manifest, Plan
+from infra.plan.charts import addons
+from infra.plan.parts import OWNER_LABEL
+from workloads.errors import TuneyardError
+
+# What Kubernetes and autoscalers put on a node for a while.
+_PASSING_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler")
+
+
+def check_existing(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding]:
+    for name in plan.platform.store_env:
+        if not os.environ.get(name):
+            yield Finding("store_env", f"{name} is not set", "Export it.")
+    if running is None and plan.uploads:
+        yield check_store(plan.site.store)
+    kube = Kube(Access(None, plan.site.context))
+    try:
+        yield from _namespace(plan, kube)
+        yield from _operators(plan, kube)
+    except TuneyardError as error:
+        yield Finding("cluster", str(error), "Check cluster.context, and that you may administer it.")
+        return
+    try:
+        for pool in plan.site.pools:
+            yield _pool(pool, list(kube.list("v1", "Node", selector=",".join(map("=".join, pool.labels.items())))))
+    except TuneyardError:
+        yield Finding("pools", "not compared with the nodes, which you may not list")
+
+
+def _namespace(plan: Plan, kube: Kube) -> Iterator[Finding]:
+    name = plan.record.namespace
+    live, subject = kube.get(reference("v1", "Namespace", name)), f"namespace {name}"
+    if plan.site.namespace_labels is None:
+        fix = "Create it, with the store's claim or Secret if there is one."
+        yield Finding(subject, "exists") if live else Finding(subject, "does not exist", fix)
+    elif live and not _is_ours(plan, live):
+        fix = "Set cluster.namespace_exists to use it and have teardown leave it, or choose another namespace."
+        yield Finding(subject, "exists, and is not the platform's", fix)
+
+
+def _operators(plan: Plan, kube: Kube) -> Iterator[Finding]:
+    for key, _, operator in addons(plan.platform, "installed"):
+        if kube.serves(*operator.serves):
+            yield Finding(operator.chart, "is installed")
+        else:
+            text = f"is marked installed, but the cluster has no {operator.serves[1]} of {operator.serves[0]}"
+            yield Finding(operator.chart, text, f"Install {operator.version}, or remove addons.{key}.")
+    for key, _, operator in addons(plan.platform, "install"):
+        for found in kube.list("apps/v1", "Deployment", selector=operator.selector):
+            if not _is_ours(plan, kube.get(reference("v1", "Namespace", found["metadata"]["namespace"]))):
+                fix = f"Two would fight over the same objects. Add addons: {{{key}: installed}}"
+                yield Finding(operator.chart, f"already runs as {identity(found)}", fix)
+
+
+def _pool(pool: queues.Pool, nodes: list[Manifest]) -> Finding:
+    subject = f"pool {pool.name}"
+    if not nodes:
+        return Finding(subject, "no node has its labels now; jobs wait until one does")
+    # With no labels the pool is every node, and it is enough that some of them fit.
+    problems = [_shortfall(pool, node) for node in nodes]
+    if all(problems) or (pool.labels and any(problems)):
+        return Finding(subject, next(filter(None, problems)), "Correct the pool's shape, labels or taints in the file.")
+    return Finding(subject, f"nodes that match it: {problems.count(None)}")
+
+
+def _shortfall(pool: queues.Pool, node: Manifest) -> str | None:
+    name, has = node["metadata"]["name"], node["status"]["allocatable"]
+    # The plan has set aside a margin for daemons, so a node may fall short of it by a little.
+    if not (allocatable := queues.Resources.of(has["cpu"], has["memory"])).holds(pool.room):
+        return f"{name} can allocate {allocatable}, and jobs would be sized for {pool.room}"
+    # A node shows no GPU at all until the operator is there.
+    if 0 < (gpus := int(has.get(pool.kind.resource, 0))) < pool.gpus:
+        return f"{name} has {gpus} GPUs, not {pool.gpus}"
+    for stated in node["spec"].get("taints", []):
+        taint = queues.Taint(stated["key"], stated.get("value", ""), stated["effect"])
+        harmless = taint.effect == "PreferNoSchedule" or taint.key.startswith(_PASSING_TAINTS)
+        if not harmless and not {taint, queues.Taint(taint.key, "", taint.effect)} & set(pool.taints):
+            return f"{name} has the taint {taint}, which the pool does not list"
+    return None
+
+
+def _is_ours(plan: Plan, live: Manifest | None) -> bool:
+    return live is not None and live["metadata"].get("labels", {}).get(OWNER_LABEL) == plan.platform.name

@@ -1,0 +1,82 @@
+"""Whether each part of a platform that is up does its work."""
+
+from collections.abc import Iterator
+
+from infra.doctor.finding import Finding
+from infra.kube import Kube, identity, reference
+from infra.plan import Manifest, Plan
+from infra.plan.charts import OPERATORS, addons
+from workloads.errors import TuneyardError
+from workloads.record import Record
+from workloads.storage.folder import NotMountedError
+from workloads.storage.store import open_store
+
+REPAIR = "Run: make up"
+
+
+def check_health(plan: Plan, record: Record, kube: Kube) -> Iterator[Finding]:
+    yield from _operators(plan, kube)
+    yield from _objects(plan, kube)
+    if record.store_secret and not kube.get(reference("v1", "Secret", record.store_secret, record.namespace)):
+        fix = REPAIR if plan.platform.store_env else "Create it, with the store's variables as its keys."
+        yield Finding(f"Secret {record.store_secret}", "is missing", fix)
+    yield check_store(record.store, [upload.folder for upload in plan.uploads])
+
+
+def check_store(url: str, folders: list[str] | None = None) -> Finding:
+    try:
+        present = open_store(url).folders("")
+    except NotMountedError as error:
+        return Finding("store", "is a volume that this machine has not", None if folders == [] else str(error))
+    except TuneyardError as error:
+        return Finding("store", "cannot be read", str(error))
+    if missing := sorted(set(folders or ()) - set(present)):
+        return Finding("store", f"has no {', '.join(missing)}", REPAIR)
+    return Finding("store", f"{url} can be read")
+
+
+def _operators(plan: Plan, kube: Kube) -> Iterator[Finding]:
+    for _, addon, operator in addons(plan.platform, "install"):
+        namespace = addon.namespace or operator.namespace
+        deployments = list(kube.list("apps/v1", "Deployment", namespace, operator.selector))
+        if not deployments:
+            yield Finding(operator.chart, "is not in the cluster", REPAIR)
+        elif all(deployment["status"].get("availableReplicas") for deployment in deployments):
+            yield Finding(operator.chart, "is running")
+        else:
+            fix = f"See why with: kubectl -n {namespace} describe pods. If it was changed by hand, run: make up"
+            yield Finding(operator.chart, f"is not running{_why_waiting(kube, namespace)}", fix)
+    for policy in kube.list(*OPERATORS["gpu_operator"].serves):
+        state = policy.get("status", {}).get("state", "unknown")
+        fix = "A new node needs about ten minutes for its driver. After that, read the logs of the operator's pods."
+        yield Finding("GPU drivers", state, None if state == "ready" else fix)
+
+
+def _why_waiting(kube: Kube, namespace: str) -> str:
+    for pod in kube.list("v1", "Pod", namespace):
+        states = [container["state"].get("waiting") for container in pod["status"].get("containerStatuses", [])]
+        unplaced = [c for c in pod["status"].get("conditions", []) if c.get("reason") == "Unschedulable"]
+        for cause in filter(None, [*states, *unplaced]):
+            return f" ({cause.get('reason')}: {cause.get('message', '')})"
+    return ""
+
+
+def _objects(plan: Plan, kube: Kube) -> Iterator[Finding]:
+    wanted = [manifest for stage in plan.stages for manifest in stage if manifest["kind"] != "Secret"]
+    found = {identity(manifest): kube.get(manifest) for manifest in wanted}
+    if missing := [name for name, live in found.items() if live is None]:
+        yield Finding("objects", f"missing: {', '.join(missing)}", REPAIR)
+    else:
+        yield Finding("objects", f"all {len(found)} are there")
+    yield from (_queue(live) for live in found.values() if live and live["kind"] == "ClusterQueue")
+
+
+def _queue(queue: Manifest) -> Finding:
+    subject = f"queue {queue['metadata']['name']}"
+    active = next((c for c in queue.get("status", {}).get("conditions", []) if c["type"] == "Active"), None)
+    if active is None:
+        return Finding(subject, "has not been seen by Kueue", "Check that Kueue is running.")
+    if active["status"] == "True":
+        return Finding(subject, "admits jobs")
+    stopped = queue["spec"].get("stopPolicy", "None") != "None"
+    return Finding(subject, active["message"].rstrip("."), "Set its spec.stopPolicy to None." if stopped else REPAIR)

@@ -1,0 +1,24 @@
+"""The programs that Pulumi's way needs on this machine."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+
+from infra.doctor.finding import Finding
+from infra.plan import Plan
+from infra.stack import search_path
+
+OLDEST = {"pulumi": (3, 125), "helm": (3, 14)}
+
+
+def check_tools(plan: Plan) -> Iterator[Finding]:
+    for name in ["pulumi", "helm"] if plan.charts else ["pulumi"]:
+        if not (program := shutil.which(name, path=search_path())):
+            yield Finding(name, "is not installed", "`make up` installs it.")
+            continue
+        printed = subprocess.run([program, "version"], capture_output=True, text=True).stdout
+        found = re.search(r"(\d+)\.(\d+)\.\d+", printed)
+        recent = found and (int(found[1]), int(found[2])) >= OLDEST[name]
+        fix = "Upgrade it to {}.{} or later.".format(*OLDEST[name])
+        yield Finding(name, found[0] if found else "gives no version", None if recent else fix)

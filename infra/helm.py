@@ -1,0 +1,95 @@
+"""Helm releases, through pyhelm3."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyhelm3
+import yaml
+
+from infra.drift import Fingerprint, fingerprint
+from infra.kube import Access, Kube, identity
+from infra.plan import Chart
+from workloads.errors import InputError, TuneyardError
+
+# On a node that is already up, the GPU operator is ready only once it has built the driver.
+TIMEOUT = "20m"
+DESCRIPTION = "Installed by Tuneyard"
+# Operators write into their other objects (certificates, aggregated rules), so of those only existence is watched.
+WATCHED = {"ClusterPolicy", "ConfigMap", "DaemonSet", "Deployment", "Service"}
+
+
+def install(chart: Chart, access: Access, *, first: bool) -> None:
+    """Installs or upgrades, also over an interrupted attempt, and waits until the release is ready."""
+    with _helm(access, f"install {chart.release}") as helm:
+        client = pyhelm3.Client(helm)
+        there = asyncio.run(client.get_proceedable_revision(chart.release, namespace=chart.namespace))
+        if first and there and there.status == "deployed" and there.description != DESCRIPTION:
+            raise InputError(
+                f"the release {chart.release} in {chart.namespace} is not the platform's, and teardown would remove "
+                "it. Mark the add-on as installed."
+            )
+        try:
+            asyncio.run(
+                helm.install_or_upgrade(
+                    chart.release,
+                    chart.chart,
+                    chart.values,
+                    namespace=chart.namespace,
+                    repo=chart.repository,
+                    version=chart.version,
+                    description=DESCRIPTION,
+                    create_namespace=False,
+                    reset_values=True,
+                    # Helm 4 applies on the server, where a manual edit would otherwise keep its field.
+                    force_conflicts=client.version.major >= 4,
+                    wait=True,
+                )
+            )
+        except pyhelm3.Error:
+            if first and not there:  # it is in no state, so nothing else would ever remove it
+                with contextlib.suppress(pyhelm3.Error):
+                    asyncio.run(helm.uninstall(chart.release, namespace=chart.namespace, no_hooks=True))
+            raise
+
+
+def observe(chart: Chart, access: Access) -> Fingerprint:
+    kube = Kube(access)
+    kube.serves("v1", "Namespace")  # tells an unreachable cluster apart, which Helm's errors do not
+    with _helm(access, f"read {chart.release}") as helm:
+        try:
+            status = asyncio.run(helm.status(chart.release, namespace=chart.namespace))
+        except pyhelm3.ReleaseNotFoundError:
+            return {}
+    found = {f"release {chart.release}": f"{status['version']} {status['info']['status']}"}
+    for manifest in filter(None, yaml.load_all(status.get("manifest", ""), pyhelm3.SafeLoader)):
+        manifest["metadata"].setdefault("namespace", chart.namespace)
+        if live := kube.get(manifest):
+            found |= fingerprint(manifest, live) if manifest["kind"] in WATCHED else {identity(manifest): "present"}
+    return found
+
+
+def uninstall(chart: Chart, access: Access) -> None:
+    Kube(access).serves("v1", "Namespace")
+    with _helm(access, f"remove {chart.release}") as helm:
+        asyncio.run(pyhelm3.Client(helm).uninstall_release(chart.release, namespace=chart.namespace, wait=True))
+
+
+@contextlib.contextmanager
+def _helm(access: Access, doing: str) -> Iterator[pyhelm3.Command]:
+    if not shutil.which("helm"):
+        raise InputError("helm is not on PATH. `make up` installs it, or see https://helm.sh/docs/intro/install/")
+    logging.getLogger("pyhelm3").setLevel(logging.ERROR)  # it warns of "not found", which is an answer here
+    with tempfile.TemporaryDirectory() as private:
+        kubeconfig = Path(private, "kubeconfig") if access.kubeconfig else None
+        if kubeconfig:
+            kubeconfig.touch(mode=0o600)
+            kubeconfig.write_text(str(access.kubeconfig))
+        try:
+            yield pyhelm3.Command(default_timeout=TIMEOUT, kubeconfig=kubeconfig, kubecontext=access.context)
+        except pyhelm3.Error as error:
+            raise TuneyardError(f"Helm cannot {doing}: {str(error).strip()}") from None

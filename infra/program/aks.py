@@ -1,0 +1,220 @@
+"""The plan's Azure resources, through pulumi-azure-native."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+from pulumi import Input, Output, Resource, ResourceOptions
+from pulumi_azure_native import authorization, containerservice, managedidentity, resources, storage
+
+from infra.login import require_subscription
+from infra.plan import Plan, azure
+from infra.plan.later import fill
+from infra.program.ground import Ground, guards
+
+
+def build_aks(plan: Plan) -> Ground:
+    wanted: azure.Azure = plan.site.cluster
+    login = authorization.get_client_config()
+    require_subscription(wanted.subscription, login.subscription_id)
+    known = {azure.SUBSCRIPTION: login.subscription_id, azure.DEPLOYER: login.object_id.lower()}
+    if wanted.storage:
+        known[azure.STORAGE_ACCOUNT] = wanted.storage.account_name(login.subscription_id)
+    guard = guards(plan, known)
+    tags = {"tuneyard-platform": plan.platform.name}
+
+    container = _storage(wanted.storage, wanted.location, known, tags, guard.storage) if wanted.storage else None
+    group = resources.ResourceGroup(
+        "cluster",
+        resource_group_name=wanted.group,
+        location=wanted.location,
+        tags=tags,
+        opts=ResourceOptions(depends_on=[guard.cluster]),
+    )
+    cluster = _cluster(wanted, group, tags)
+    pools = [_agent_pool(pool, group, cluster) for pool in wanted.pools]
+    identity, credentials = _identity(wanted, group, cluster, tags)
+
+    principals: dict[str, Input[str]] = {
+        azure.JOB_PRINCIPAL: identity.principal_id,
+        azure.KUBELET_PRINCIPAL: cluster.identity_profile["kubeletidentity"].object_id,
+    }
+    # By name, so that a deployer who is also a listed user gets one assignment.
+    roles = {f"{role.on}-{fill(role.holder, known)}": role for role in wanted.roles}
+    targets = {"store": container, "cluster": cluster, "registry": None}
+    assignments = [_assignment(name, role, known, principals, targets[role.on]) for name, role in roles.items()]
+    return Ground(
+        kubeconfig=_admin_kubeconfig(group, cluster),
+        values={**known, azure.JOB_CLIENT: identity.client_id},
+        ready=[cluster, *pools, *credentials, *assignments],
+    )
+
+
+def _storage(
+    wanted: azure.Storage, location: str, known: Mapping[str, str], tags: dict[str, str], guard: Resource
+) -> Resource:
+    # Nothing here may depend on an unprotected resource, which teardown would then have to keep.
+    kept = ResourceOptions(protect=True, depends_on=[guard])
+    group = resources.ResourceGroup(
+        "storage", resource_group_name=wanted.group, location=location, tags=tags, opts=kept
+    )
+    account = storage.StorageAccount(
+        "store",
+        account_name=fill(wanted.account, known),
+        resource_group_name=group.name,
+        location=location,
+        kind="StorageV2",
+        sku=storage.SkuArgs(name=wanted.sku),
+        allow_blob_public_access=False,
+        allow_shared_key_access=False,
+        default_to_o_auth_authentication=True,
+        enable_https_traffic_only=True,
+        minimum_tls_version="TLS1_2",
+        tags=tags,
+        opts=kept,
+    )
+    retention = storage.DeleteRetentionPolicyArgs(enabled=True, days=wanted.soft_delete_days)
+    storage.BlobServiceProperties(
+        "store",
+        account_name=account.name,
+        resource_group_name=group.name,
+        blob_services_name="default",
+        delete_retention_policy=retention,
+        container_delete_retention_policy=retention,
+        opts=kept,
+    )
+    return storage.BlobContainer(
+        "store",
+        account_name=account.name,
+        resource_group_name=group.name,
+        container_name=wanted.container,
+        public_access=storage.PublicAccess.NONE,
+        opts=kept,
+    )
+
+
+def _cluster(
+    wanted: azure.Azure, group: resources.ResourceGroup, tags: dict[str, str]
+) -> containerservice.ManagedCluster:
+    system = wanted.system_pool
+    network: dict[str, Any] = wanted.network
+    autoscaler: dict[str, Any] = wanted.autoscaler
+    return containerservice.ManagedCluster(
+        "cluster",
+        resource_name_=wanted.cluster,
+        resource_group_name=group.name,
+        location=wanted.location,
+        dns_prefix=wanted.cluster,
+        node_resource_group=wanted.node_group,
+        kubernetes_version=wanted.kubernetes,
+        identity=containerservice.ManagedClusterIdentityArgs(
+            type=containerservice.ResourceIdentityType.SYSTEM_ASSIGNED
+        ),
+        enable_rbac=True,
+        aad_profile=containerservice.ManagedClusterAADProfileArgs(managed=True, enable_azure_rbac=False)
+        if wanted.entra
+        else None,
+        disable_local_accounts=False,
+        oidc_issuer_profile=containerservice.ManagedClusterOIDCIssuerProfileArgs(enabled=True),
+        security_profile=containerservice.ManagedClusterSecurityProfileArgs(
+            workload_identity=containerservice.ManagedClusterSecurityProfileWorkloadIdentityArgs(enabled=True)
+        ),
+        network_profile=containerservice.ContainerServiceNetworkProfileArgs(**network),
+        auto_scaler_profile=containerservice.ManagedClusterPropertiesAutoScalerProfileArgs(**autoscaler),
+        agent_pool_profiles=[
+            containerservice.ManagedClusterAgentPoolProfileArgs(name=system.name, mode="System", **_nodes(system))
+        ],
+        tags=tags,
+        # Azure lists every pool here, with its node count of the moment. The other pools are resources of their own.
+        opts=ResourceOptions(ignore_changes=["agentPoolProfiles"]),
+    )
+
+
+def _agent_pool(
+    pool: azure.NodePool, group: resources.ResourceGroup, cluster: containerservice.ManagedCluster
+) -> Resource:
+    return containerservice.AgentPool(
+        pool.name,
+        agent_pool_name=pool.name,
+        resource_group_name=group.name,
+        resource_name_=cluster.name,
+        mode="User",
+        enable_auto_scaling=True,
+        min_count=pool.min_nodes,
+        max_count=pool.max_nodes,
+        gpu_profile=containerservice.GPUProfileArgs(driver="None") if pool.gpu else None,
+        scale_set_priority="Spot" if pool.spot else None,
+        scale_set_eviction_policy="Delete" if pool.spot else None,
+        spot_max_price=-1 if pool.spot else None,
+        **_nodes(pool),
+        opts=ResourceOptions(
+            ignore_changes=["count"],
+            # Azure fixes these at creation, and the provider knows that only of the size.
+            replace_on_changes=["vmSize", "osDiskSizeGB", "scaleSetPriority"],
+            delete_before_replace=True,
+        ),
+    )
+
+
+def _nodes(pool: azure.NodePool) -> dict[str, Any]:
+    return {
+        "type": "VirtualMachineScaleSets",
+        "vm_size": pool.size,
+        "count": pool.min_nodes,
+        "os_type": "Linux",
+        "os_sku": pool.os,
+        "os_disk_type": pool.disk_type,
+        "os_disk_size_gb": pool.disk_gib,
+        "max_pods": pool.max_pods,
+        "node_labels": pool.labels,
+        "node_taints": pool.taints or None,
+    }
+
+
+def _identity(
+    wanted: azure.Azure, group: resources.ResourceGroup, cluster: containerservice.ManagedCluster, tags: dict[str, str]
+) -> tuple[managedidentity.UserAssignedIdentity, list[Resource]]:
+    identity = managedidentity.UserAssignedIdentity(
+        "jobs", resource_name_=wanted.identity, resource_group_name=group.name, location=wanted.location, tags=tags
+    )
+    credentials: list[Resource] = []
+    for name, subject in wanted.subjects.items():
+        credential = managedidentity.FederatedIdentityCredential(
+            name,
+            federated_identity_credential_resource_name=name,
+            resource_group_name=group.name,
+            resource_name_=identity.name,
+            issuer=cluster.oidc_issuer_profile.issuer_url,
+            subject=subject,
+            audiences=[wanted.audience],
+            opts=ResourceOptions(depends_on=credentials[-1:]),
+        )
+        credentials.append(credential)
+    return identity, credentials
+
+
+def _assignment(
+    name: str, role: azure.Role, known: Mapping[str, str], principals: Mapping[str, Input[str]], target: Resource | None
+) -> Resource:
+    scope = fill(role.scope, known)
+    # Azure answers with the definition's id in the scope's own subscription, which a registry's need not share.
+    subscription = scope.split("/")[2]
+    definition = f"/subscriptions/{subscription}/providers/Microsoft.Authorization/roleDefinitions"
+    return authorization.RoleAssignment(
+        name,
+        principal_id=principals[role.principal] if role.principal in principals else fill(role.principal, known),
+        principal_type="ServicePrincipal" if role.new_identity else None,
+        role_definition_id=f"{definition}/{azure.ROLE_IDS[role.role]}",
+        scope=scope,
+        opts=ResourceOptions(protect=role.kept, depends_on=[target] if target else []),
+    )
+
+
+def _admin_kubeconfig(group: resources.ResourceGroup, cluster: containerservice.ManagedCluster) -> Output[str]:
+    """With Entra sign-in, a user's kubeconfig would stop `up` for a device code. This one has a certificate."""
+    # In a preview the name of a cluster that is yet to be made is known already, and its id is not.
+    name = cluster.id.apply(lambda id_: id_.rpartition("/")[2])
+    found = containerservice.list_managed_cluster_admin_credentials_output(
+        resource_group_name=group.name, resource_name=name
+    )
+    return Output.secret(found.kubeconfigs[0].value.apply(lambda text: base64.b64decode(text).decode()))

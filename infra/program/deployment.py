@@ -1,0 +1,50 @@
+"""The platform in the selected Pulumi stack, as teardown sees it."""
+
+import json
+from typing import Any
+
+from infra import stack
+from infra.kube import Access
+from infra.teardown import Deployment, Outline
+from workloads.errors import InputError
+
+_TYPE = "pulumi-python:dynamic/tuneyard:"
+
+
+def find_deployment(delete_data: bool) -> Deployment | None:
+    resources = stack.resources() if stack.selected() else []
+
+    def of(*kinds: str) -> list[dict[str, Any]]:
+        return [resource for resource in resources if resource["type"].removeprefix(_TYPE) in kinds]
+
+    def first(kinds: list[str], key: str) -> str | None:
+        return next((stack.text_of(resource["inputs"][key]) for resource in of(*kinds)), None)
+
+    guards = {guard["inputs"]["guards"]: guard for guard in of("Guard")}
+    if not guards:
+        return None
+    outline = Outline(**json.loads(guards.get("cluster", of("Guard")[0])["inputs"]["outline"]))
+    if outline.owns_store and not guards.get("storage", {"protect": True}).get("protect") and not delete_data:
+        raise InputError(
+            "the storage is not protected: a teardown with --delete-data was interrupted. "
+            "Run that again to finish it, or `make up` to protect what is left."
+        )
+    access = first(["Object", "Release"], "access")
+    return Deployment(
+        outline=outline,
+        running="cluster" in guards or not outline.owns_store,
+        access=Access.from_json(access) if access else None,
+        store_environ=json.loads(first(["Dataset"], "access") or "{}"),
+        destroy=_destroy,
+        destroy_storage=_destroy_storage,
+    )
+
+
+def _destroy(pass_over_cluster: bool) -> None:
+    environ = {stack.CLUSTER_GOES: "1"} if pass_over_cluster else {}
+    stack.run("destroy", "--exclude-protected", "--yes", "--skip-preview", environ=environ)
+
+
+def _destroy_storage() -> None:
+    stack.ask("state", "unprotect", "--all", "--yes")
+    stack.run("destroy", "--yes", "--skip-preview")

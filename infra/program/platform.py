@@ -1,0 +1,90 @@
+"""The Pulumi program: a plan's resources, each waiting for those that it needs."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pulumi
+from pulumi import Input, Output, Resource
+
+from infra import datasets
+from infra.kube import Access, identity
+from infra.plan import Manifest, Plan, azure, load_plan
+from infra.plan.later import fill, placeholders, variable
+from infra.program import providers
+from infra.program.ground import Ground, guards
+from workloads.errors import InputError, TuneyardError
+
+
+def run() -> None:
+    """Builds the platform of the file that the stack's `platform` setting names."""
+    try:
+        build(load_plan(Path(pulumi.Config().get("platform") or "platform.yaml")))
+    except TuneyardError as error:
+        raise pulumi.RunError(str(error)) from None
+
+
+def build(plan: Plan) -> None:
+    # Whatever can be wrong on this machine is found before the first resource is asked for.
+    secrets, files = _secrets(plan), datasets.prepare(plan)
+    ground = BUILDERS[plan.platform.cluster.kind](plan)
+    values = {**ground.values, **secrets}
+    access: Output[str] = Output.secret(
+        Output.from_input(ground.kubeconfig).apply(
+            lambda kubeconfig: Access(kubeconfig, plan.site.context, plan.site.owns_cluster).to_json()
+        )
+    )
+
+    def props(data: Any) -> dict[str, Input[str]]:
+        return {"spec": _filled(data, values).apply(json.dumps), "access": access}
+
+    def objects(stage: list[Manifest], after: list[Resource]) -> list[Resource]:
+        return [providers.Object(identity(m), props(m), after, secret=m["kind"] == "Secret") for m in stage] or after
+
+    after = objects(plan.chart_namespaces, ground.ready)
+    after = [providers.Release(chart.release, props(asdict(chart)), after) for chart in plan.charts] or after
+    for stage in plan.stages:
+        after = objects(stage, after)
+
+    environ: Output[str] = Output.secret(Output.json_dumps(ground.store_environ))
+    uploads: list[Resource] = []
+    for folder, found in files.items():
+        spec = {"store": plan.site.store, "folder": folder, "hashes": datasets.hashes(found)}
+        paths = json.dumps({name: str(path) for name, path in found.items()})
+        uploads.append(providers.Dataset(folder, props(spec) | {"access": environ, "paths": paths}, after))
+    # Last, so that a bare `submit` goes only to a platform that is whole.
+    providers.LocalRecord("record", props(plan.record.model_dump(mode="json")), [*after, *uploads])
+
+    pulumi.export("store", _filled(plan.site.store, values))
+    pulumi.export("namespace", plan.record.namespace)
+    pulumi.export("queues", plan.record.queues)
+    if isinstance(plan.site.cluster, azure.Azure) and plan.site.cluster.storage:
+        pulumi.export("storage_account_name", _filled(plan.site.cluster.storage.account, values))
+
+
+def _build_aks(plan: Plan) -> Ground:
+    from infra.program.aks import build_aks  # seconds of imports that no other kind needs
+
+    return build_aks(plan)
+
+
+def _build_existing(plan: Plan) -> Ground:
+    return Ground(ready=[guards(plan, {}).cluster])
+
+
+BUILDERS: dict[str, Callable[[Plan], Ground]] = {"aks": _build_aks, "existing": _build_existing}
+
+
+def _secrets(plan: Plan) -> dict[str, Output[str]]:
+    if unset := [name for name in plan.platform.store_env if not os.environ.get(name)]:
+        raise InputError(f"store_env names {', '.join(unset)}, which this shell has not set. Export, and run again.")
+    return {variable(name): Output.secret(os.environ[name]) for name in plan.platform.store_env}
+
+
+def _filled(data: Any, values: Mapping[str, Input[str]]) -> Output[Any]:
+    """Of only the values that `data` holds, so that it is neither unknown nor secret because of others."""
+    needed: dict[str, Any] = {name: values[name] for name in placeholders(data)}
+    return Output.from_input(needed).apply(lambda known: fill(data, known))

@@ -1,0 +1,236 @@
+"""Pulumi resources for what has no plugin here: guards, Kubernetes objects, Helm releases, datasets, the record.
+
+Every stack's state names this module and its provider classes, and needs them to destroy what it holds. Never rename
+either. Properties are JSON text, because Pulumi turns integers into floats and drops nulls.
+"""
+
+import functools
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pulumi import Input, Resource, ResourceOptions, dynamic
+
+from infra import datasets, helm
+from infra.drift import Fingerprint, differences, fingerprint
+from infra.kube import Access, Kube, UnreachableError, identity
+from infra.plan import Chart, Manifest, load_plan
+from infra.plan.parts import OWNER_LABEL
+from infra.stack import CLUSTER_GOES
+from workloads import record
+from workloads.errors import InputError, TuneyardError
+from workloads.storage.store import open_store
+
+Props = dict[str, Any]
+
+
+def _plainly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Pulumi prints a provider's whole traceback, which buries a message that was written for the user."""
+
+    @functools.wraps(method)
+    def call(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except TuneyardError as error:
+            sys.tracebacklimit = 0
+            raise error from None
+
+    return call
+
+
+class GuardProvider(dynamic.ResourceProvider):
+    """Creates nothing. Pulumi calls `check` in the preview, with the settings of the last run or with none."""
+
+    @_plainly
+    def check(self, olds: Props, news: Props) -> dynamic.CheckResult:
+        if "fixed" in olds:
+            reasons = refusals(news["guards"], json.loads(olds["fixed"]), json.loads(news["fixed"]))
+        elif news["guards"] == "cluster":
+            from infra.doctor import before_creating
+
+            reasons = [str(finding) for finding in before_creating(load_plan(Path(news["file"]))) if finding.fix]
+        else:
+            reasons = []
+        return dynamic.CheckResult(news, [dynamic.CheckFailure("", reason) for reason in reasons])
+
+    def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
+        return dynamic.DiffResult(changes=any(olds[key] != news[key] for key in ("fixed", "outline")))
+
+    def create(self, props: Props) -> dynamic.CreateResult:
+        return dynamic.CreateResult(props["guards"], props)
+
+    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
+        return dynamic.UpdateResult(news)
+
+
+def refusals(guarded: str, before: dict[str, str], now: dict[str, str]) -> list[str]:
+    consequence = {
+        "cluster": "That cannot change in place: it would replace the cluster or its operators, and end every job. "
+        "Change it back, or first run: python -m infra teardown",
+        "storage": "That would replace the storage, and lose every adapter. Change it back, or copy what you need "
+        "and run: python -m infra teardown --delete-data",
+    }
+    changes = [
+        f'{key} was "{old}" and is now ' + (f'"{now[key]}"' if key in now else "not")
+        for key, old in before.items()
+        if now.get(key) != old
+    ]
+    return [f"{'; '.join(changes)}. {consequence[guarded]}"] if changes else []
+
+
+class _Kept(dynamic.ResourceProvider):
+    """Something that is kept equal to its `spec`. A refresh notes any drift, and the next update repairs it."""
+
+    def apply(self, spec: Any, props: Props, first: bool) -> Fingerprint:
+        raise NotImplementedError
+
+    def observe(self, spec: Any, props: Props) -> Fingerprint:
+        raise NotImplementedError
+
+    def remove(self, spec: Any, props: Props) -> None:
+        raise NotImplementedError
+
+    def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
+        return dynamic.DiffResult(changes=bool(olds["drift"]) or any(olds[k] != news[k] for k in ("spec", "access")))
+
+    def create(self, props: Props) -> dynamic.CreateResult:
+        return dynamic.CreateResult("applied", self._applied(props, True))
+
+    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
+        return dynamic.UpdateResult(self._applied(news, False))
+
+    def read(self, id_: str, props: Props) -> dynamic.ReadResult:
+        if os.environ.get(CLUSTER_GOES):
+            return dynamic.ReadResult(id_, props)
+        try:
+            drift = differences(json.loads(props["applied"]), self.observe(json.loads(props["spec"]), props))
+        except TuneyardError as error:
+            # Failing would block the very update that brings new credentials, or a new cluster.
+            drift = f"cannot be read: {error}"
+        return dynamic.ReadResult(id_, props | {"drift": drift})
+
+    @_plainly
+    def delete(self, _id: str, props: Props) -> None:
+        self.remove(json.loads(props["spec"]), props)
+
+    @_plainly
+    def _applied(self, props: Props, first: bool) -> Props:
+        return props | {"applied": json.dumps(self.apply(json.loads(props["spec"]), props, first)), "drift": ""}
+
+
+class _InCluster(_Kept):
+    @_plainly
+    def delete(self, id_: str, props: Props) -> None:
+        try:
+            if not os.environ.get(CLUSTER_GOES):
+                super().delete(id_, props)
+        except UnreachableError as error:
+            if not _access(props).owned:
+                raise InputError(
+                    f"{error}. If it is gone for good, run: python -m infra teardown --cluster-gone"
+                ) from None
+
+
+class ObjectProvider(_InCluster):
+    def apply(self, spec: Manifest, props: Props, first: bool) -> Fingerprint:
+        kube = Kube(_access(props))
+        if first and (live := kube.get(spec)) and _owner(live) != _owner(spec):
+            fix = "For the jobs' namespace, set cluster.namespace_exists; for an add-on's, choose another."
+            raise InputError(
+                f"{identity(spec)} exists and is not this platform's, and teardown would remove it. "
+                + (fix if spec["kind"] == "Namespace" else "Delete it, if the platform is to replace it.")
+            )
+        return fingerprint(spec, kube.apply(spec))
+
+    def observe(self, spec: Manifest, props: Props) -> Fingerprint:
+        return fingerprint(spec, Kube(_access(props)).get(spec))
+
+    def remove(self, spec: Manifest, props: Props) -> None:
+        kube = Kube(_access(props))
+        # A claim may hold someone's work, and would go with its namespace.
+        if spec["kind"] == "Namespace" and any(kube.list("v1", "PersistentVolumeClaim", spec["metadata"]["name"])):
+            return
+        if (live := kube.get(spec)) and _owner(live) == _owner(spec):
+            kube.remove(spec)
+
+
+class ReleaseProvider(_InCluster):
+    def apply(self, spec: Props, props: Props, first: bool) -> Fingerprint:
+        helm.install(Chart(**spec), _access(props), first=first)
+        return self.observe(spec, props)
+
+    def observe(self, spec: Props, props: Props) -> Fingerprint:
+        return helm.observe(Chart(**spec), _access(props))
+
+    def remove(self, spec: Props, props: Props) -> None:
+        helm.uninstall(Chart(**spec), _access(props))
+
+
+class DatasetProvider(_Kept):
+    def apply(self, spec: Props, props: Props, first: bool) -> Fingerprint:
+        files = {name: Path(path) for name, path in json.loads(props["paths"]).items()}
+        datasets.upload(open_store(spec["store"], json.loads(props["access"])), spec["folder"], files)
+        return spec["hashes"]
+
+    def observe(self, spec: Props, props: Props) -> Fingerprint:
+        return datasets.uploaded(open_store(spec["store"], json.loads(props["access"])), spec["folder"])
+
+    def remove(self, spec: Props, props: Props) -> None:
+        """Nothing leaves the store but with the store itself."""
+
+
+class LocalRecordProvider(_Kept):
+    def apply(self, spec: Props, props: Props, first: bool) -> Fingerprint:
+        record.save(record.Record(**spec), kubeconfig=_access(props).kubeconfig)
+        return self.observe(spec, props)
+
+    def observe(self, spec: Props, props: Props) -> Fingerprint:
+        path = record.kubeconfig_in()
+        same = record.load() == record.Record(**spec) and (path and path.read_text()) == _access(props).kubeconfig
+        return {f"the record in {record.FOLDER}": "current"} if same else {}
+
+    def remove(self, spec: Props, props: Props) -> None:
+        if (saved := record.load()) and saved.name == spec["name"]:
+            record.forget()
+
+
+def _access(props: Props) -> Access:
+    return Access.from_json(props["access"])
+
+
+def _owner(manifest: Manifest) -> str | None:
+    return manifest["metadata"].get("labels", {}).get(OWNER_LABEL)
+
+
+class Guard(dynamic.Resource, module="tuneyard", name="Guard"):
+    def __init__(self, name: str, props: Props, options: ResourceOptions) -> None:
+        super().__init__(GuardProvider(), name, props, options)
+
+
+class _KeptResource(dynamic.Resource):
+    provider_class: type[_Kept]
+
+    def __init__(self, name: str, props: dict[str, Input[str]], after: list[Resource], secret: bool = False) -> None:
+        # An output is plain text unless it is named here, even when it repeats a secret input.
+        secrets = ["access", "spec", "applied"] if secret else ["access"]
+        options = ResourceOptions(depends_on=after, additional_secret_outputs=secrets)
+        super().__init__(self.provider_class(), name, props, options)
+
+
+class Object(_KeptResource, module="tuneyard", name="Object"):
+    provider_class = ObjectProvider
+
+
+class Release(_KeptResource, module="tuneyard", name="Release"):
+    provider_class = ReleaseProvider
+
+
+class Dataset(_KeptResource, module="tuneyard", name="Dataset"):
+    provider_class = DatasetProvider
+
+
+class LocalRecord(_KeptResource, module="tuneyard", name="LocalRecord"):
+    provider_class = LocalRecordProvider

@@ -1,0 +1,98 @@
+"""The Pulumi command line, and the state that it is pointed at."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from workloads.errors import InputError, TuneyardError
+
+CLUSTER_GOES = "TUNEYARD_CLUSTER_GOES"
+"""Set for a destroy in which nothing in the cluster needs removing one by one."""
+
+
+def home() -> Path:
+    """Outside the checkout, where `git clean` cannot take the only record of a running cluster."""
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "tuneyard")
+
+
+def search_path() -> str:
+    """PATH, and after it this Python's own folder of programs, where `up` installs those that are missing."""
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+
+
+def local_state() -> dict[str, str]:
+    """The variables that point Pulumi at Tuneyard's own state, unless the user has their own."""
+    url = (home() / "state").as_uri()
+    credentials = Path(os.environ.get("PULUMI_HOME") or Path.home() / ".pulumi", "credentials.json")
+    logged_in = "PULUMI_ACCESS_TOKEN" in os.environ or (
+        credentials.is_file() and json.loads(credentials.read_bytes()).get("current")
+    )
+    # A login made later, for other work, must not hide a platform that is in the local state.
+    if os.environ.get("PULUMI_BACKEND_URL", url) != url or (logged_in and not (home() / "state").is_dir()):
+        return {}
+    if os.environ.keys() & {"PULUMI_CONFIG_PASSPHRASE", "PULUMI_CONFIG_PASSPHRASE_FILE"} and not _passphrase().exists():
+        return {"PULUMI_BACKEND_URL": url}
+    return {"PULUMI_BACKEND_URL": url, "PULUMI_CONFIG_PASSPHRASE_FILE": str(_passphrase())}
+
+
+def create_local_state() -> None:
+    variables = local_state()
+    if not variables or (home() / "state").is_dir():
+        return
+    home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    if "PULUMI_CONFIG_PASSPHRASE_FILE" in variables and not _passphrase().exists():
+        _passphrase().touch(mode=0o600)
+        _passphrase().write_text(secrets.token_urlsafe(32))
+    (home() / "state").mkdir()
+
+
+def run(*arguments: str, environ: dict[str, str] | None = None) -> None:
+    """With the user's terminal, for Pulumi's progress and questions."""
+    if _pulumi(arguments, environ or {}, capture=False).returncode:
+        raise TuneyardError(
+            f"`pulumi {arguments[0]}` did not finish; see above. Running this again goes on from there."
+        )
+
+
+def ask(*arguments: str) -> str:
+    ran = _pulumi(("--non-interactive", *arguments), {}, capture=True)
+    if ran.returncode:
+        raise InputError(f"`pulumi {' '.join(arguments[:2])}` failed: {ran.stderr.strip().removeprefix('error: ')}")
+    return ran.stdout
+
+
+def selected() -> str | None:
+    if local_state() and not (home() / "state").is_dir():
+        return None
+    return next((stack["name"] for stack in json.loads(ask("stack", "ls", "--json")) if stack["current"]), None)
+
+
+def resources() -> list[dict[str, Any]]:
+    """Those of the selected stack, with their secrets in the clear."""
+    return json.loads(ask("stack", "export", "--show-secrets"))["deployment"].get("resources") or []
+
+
+def text_of(value: Any) -> str:
+    """A text property of an exported resource, secret or not."""
+    return json.loads(value["plaintext"]) if isinstance(value, dict) else value
+
+
+def _passphrase() -> Path:
+    return home() / "passphrase"
+
+
+def _pulumi(arguments: tuple[str, ...], extra: dict[str, str], capture: bool) -> subprocess.CompletedProcess[str]:
+    if not Path("Pulumi.yaml").is_file():
+        raise InputError("there is no Pulumi.yaml here. Run this in Tuneyard's folder.")
+    if not (program := shutil.which("pulumi", path=search_path())):
+        raise InputError("pulumi is not on PATH. `make up` installs it, or see https://www.pulumi.com/docs/install/")
+    ours = local_state()
+    environ = os.environ | ours | extra | {"PATH": search_path(), "PULUMI_SKIP_UPDATE_CHECK": "true"}
+    if "PULUMI_CONFIG_PASSPHRASE_FILE" in ours:
+        environ.pop("PULUMI_CONFIG_PASSPHRASE", None)  # another project's, and it would come first
+    return subprocess.run([program, *arguments], env=environ, capture_output=capture, text=True)

@@ -1,0 +1,184 @@
+"""Removes a platform, whichever tool built it: its jobs first, and its store only when asked."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from infra.kube import Access, Kube, UnreachableError, identity, reference, wait_until_gone
+from infra.plan import Manifest, Plan
+from infra.plan.charts import OPERATORS
+from infra.plan.parts import OWNER_LABEL
+from workloads.errors import InputError, TuneyardError
+from workloads.storage.store import open_store
+
+KUEUE = "kueue.x-k8s.io/v1beta2"
+ENDED = {"Complete", "Failed", "ValidationFailed"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    """What teardown needs of a plan. It is kept in the state, since the file may have changed since."""
+
+    name: str
+    namespace: str
+    queues: list[str]
+    releases: list[str]
+    store: str
+    owns_namespace: bool
+    owns_cluster: bool
+    owns_store: bool
+    goes: list[str]
+    stays: list[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Outline":
+        return cls(
+            name=plan.platform.name,
+            namespace=plan.record.namespace,
+            queues=plan.record.queues,
+            releases=[chart.release for chart in plan.charts],
+            store=plan.site.store,
+            owns_namespace=plan.site.namespace_labels is not None,
+            owns_cluster=plan.site.owns_cluster,
+            owns_store=plan.site.owns_store,
+            goes=plan.site.goes,
+            stays=plan.site.stays,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """A platform as a tool's state has it."""
+
+    outline: Outline
+    running: bool
+    """False once only the storage is left."""
+    access: Access | None
+    """None if nothing is left in the cluster."""
+    store_environ: Mapping[str, str]
+    destroy: Callable[[bool], None]
+    """Removes all but the storage. It is told whether what is in the cluster may be passed over."""
+    destroy_storage: Callable[[], None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    force: bool = False
+    delete_data: bool = False
+    cluster_gone: bool = False
+
+
+@dataclass(frozen=True)
+class Inside:
+    """What users have put into the cluster."""
+
+    jobs: list[Manifest]
+    running: list[str]
+    claims: list[str]
+
+
+def teardown(deployment: Deployment, options: Options, say: Callable[[str], None], confirm: Callable[[], bool]) -> None:
+    outline = deployment.outline
+    if options.delete_data and not outline.owns_store:
+        raise InputError(f"{outline.store} is not the platform's, so --delete-data does not remove it. Leave it out.")
+    if not (deployment.running or options.delete_data):
+        say(f"Only the storage of {outline.name} is left: {outline.store}. --delete-data removes it.")
+        return
+    kube = Kube(deployment.access) if deployment.access else None
+    inside = _look_inside(kube, outline, options) if kube else None
+    lost = _results(deployment, options) if options.delete_data else None
+    say("\n".join(_summary(deployment, inside or Inside([], [], []), lost)))
+    if inside and inside.running and not options.force:
+        raise TuneyardError(
+            f"still running or queued: {', '.join(inside.running)}. Nothing was removed. "
+            "Wait or cancel, or pass --force: checkpoints stay in the store."
+        )
+    if not confirm():
+        raise TuneyardError("Nothing was removed.")
+    # Only a running operator clears a finalizer, so jobs go before queues, and queues before operators.
+    if kube and inside and not outline.owns_cluster:
+        kube.remove(*inside.jobs)
+        wait_until_gone(lambda: _workloads(kube, outline))
+    if deployment.running:
+        deployment.destroy(outline.owns_cluster or inside is None)
+    if options.delete_data:
+        deployment.destroy_storage()
+    say(f"{outline.name} is removed, " + ("with its data." if options.delete_data else f"and {outline.store} is kept."))
+
+
+def _look_inside(kube: Kube, outline: Outline, options: Options) -> Inside | None:
+    try:
+        workloads = _workloads(kube, outline)
+    except UnreachableError as error:
+        if options.cluster_gone:
+            return None
+        raise InputError(
+            f"{error}, so its jobs cannot be seen. If it is stopped or gone for good, add --cluster-gone."
+        ) from None
+    if not outline.owns_cluster:
+        _refuse_to_strand_others(kube, outline)
+    jobs, running = {}, set()
+    for workload in workloads:
+        owners = workload["metadata"].get("ownerReferences", [])
+        for job in [reference(o["apiVersion"], o["kind"], o["name"], outline.namespace) for o in owners] or [workload]:
+            jobs[identity(job)] = job
+            if not _has_ended(workload):
+                running.add(job["metadata"]["name"])
+    # In a namespace that was there before, a job outside the platform's queues may be anyone's.
+    if outline.owns_namespace or OPERATORS["kuberay"].chart in outline.releases:
+        for job in kube.list("ray.io/v1", "RayJob", outline.namespace):
+            if identity(job) not in jobs and job.get("status", {}).get("jobDeploymentStatus") not in ENDED:
+                running.add(job["metadata"]["name"])
+            jobs[identity(job)] = job
+    claims = kube.list("v1", "PersistentVolumeClaim", None if outline.owns_cluster else outline.namespace)
+    return Inside(list(jobs.values()), sorted(running), [identity(claim) for claim in claims])
+
+
+def _workloads(kube: Kube, outline: Outline) -> list[Manifest]:
+    found = kube.list(KUEUE, "Workload", outline.namespace) if outline.queues else []
+    return [workload for workload in found if workload["spec"].get("queueName") in outline.queues]
+
+
+def _has_ended(workload: Manifest) -> bool:
+    conditions = workload.get("status", {}).get("conditions", [])
+    finished = any(condition["type"] == "Finished" and condition["status"] == "True" for condition in conditions)
+    return finished or workload["spec"].get("active") is False
+
+
+def _refuse_to_strand_others(kube: Kube, outline: Outline) -> None:
+    """Kueue's chart holds its CRDs: removing it would delete others' queues, and hang on their finalizers."""
+    if OPERATORS["kueue"].chart in outline.releases:
+        others = [identity(q) for q in kube.list(KUEUE, "ClusterQueue", selector=f"{OWNER_LABEL}!={outline.name}")]
+        if others:
+            raise InputError(f"removing Kueue would also remove {', '.join(others)}. Delete them first, if you may.")
+
+
+def _results(deployment: Deployment, options: Options) -> list[str]:
+    store = open_store(deployment.outline.store, deployment.store_environ)
+    try:
+        return [f"{kind}/{name}" for kind in ("lora", "models") for name in store.folders(kind)]
+    except TuneyardError as error:
+        if options.force:
+            return ["all of them: they cannot be listed"]
+        raise InputError(f"{error} To delete the data without seeing what is lost, add --force.") from None
+
+
+def _summary(deployment: Deployment, inside: Inside, lost: list[str] | None) -> Iterator[str]:
+    outline = deployment.outline
+    goes, stays = [], []
+    if deployment.running:
+        goes += [*outline.goes, *(f"the operator {release}" for release in outline.releases)]
+        goes += [f"the queues ({', '.join(outline.queues) or 'none'}), the service account and the platform's record"]
+        goes += [f"the job {job['metadata']['name']}" for job in inside.jobs]
+    if outline.owns_cluster:
+        goes += [f"{claim}, with its files" for claim in inside.claims]
+    elif outline.owns_namespace and not inside.claims:
+        goes += [f"the namespace {outline.namespace}, with all that is in it"]
+    else:
+        stays += [f"the namespace {outline.namespace}", *inside.claims]
+    if lost is None:
+        stays += [f"{outline.store}, with its adapters and data", *outline.stays]
+    else:
+        goes += [*outline.stays, f"{outline.store}, for good, with these results: {', '.join(lost) or 'none'}"]
+    for title, lines in [("What goes:", goes), ("What stays:", stays or ["nothing"])]:
+        yield title
+        yield from (f"  {line}" for line in lines)

@@ -1,0 +1,61 @@
+"""Installs Pulumi's and Helm's own release builds beside this Python, for someone who has neither."""
+
+import hashlib
+import io
+import platform
+import sys
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import httpx
+
+from workloads.errors import InputError, UnavailableError
+
+PULUMI, HELM = "3.272.0", "4.2.0"
+
+
+@dataclass(frozen=True)
+class Release:
+    archive: str
+    checksums: str
+    programs: list[str]
+
+
+def release(name: str) -> Release:
+    system, arm = platform.system().lower(), platform.machine().lower() in {"arm64", "aarch64"}
+    if system not in {"linux", "darwin"}:
+        raise InputError(f"{name} is not on PATH, and Tuneyard installs it only on Linux and macOS. Install it first.")
+    if name == "helm":
+        archive = f"https://get.helm.sh/helm-v{HELM}-{system}-{'arm64' if arm else 'amd64'}.tar.gz"
+        return Release(archive, f"{archive}.sha256sum", ["helm"])
+    folder = f"https://github.com/pulumi/pulumi/releases/download/v{PULUMI}"
+    return Release(
+        f"{folder}/pulumi-v{PULUMI}-{system}-{'arm64' if arm else 'x64'}.tar.gz",
+        f"{folder}/pulumi-{PULUMI}-checksums.txt",
+        ["pulumi-language-python", "pulumi-language-python-exec", "pulumi-resource-pulumi-python", "pulumi"],
+    )
+
+
+def install(wanted: Release, folder: Path = Path(sys.executable).parent) -> None:
+    content, name = _download(wanted.archive), wanted.archive.rpartition("/")[2]
+    listed = [line.split() for line in _download(wanted.checksums).decode().splitlines()]
+    if [hashlib.sha256(content).hexdigest(), name] not in listed:
+        raise UnavailableError(f"{wanted.archive} does not match its published checksum. Try again.")
+    with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+        members = {PurePosixPath(member.name).name: member for member in archive if member.isfile()}
+        # The program that is looked for comes last, and whole, so that an interrupted install is done again.
+        for program in wanted.programs:
+            partial = folder / f".{program}.partial"
+            partial.write_bytes((archive.extractfile(members[program]) or io.BytesIO()).read())
+            partial.chmod(0o755)
+            partial.replace(folder / program)
+
+
+def _download(url: str) -> bytes:
+    try:
+        return httpx.get(url, follow_redirects=True, timeout=60).raise_for_status().content
+    except httpx.HTTPError as error:
+        raise UnavailableError(
+            f"cannot download {url} ({type(error).__name__}). Install it yourself, on PATH."
+        ) from None

@@ -1,0 +1,40 @@
+"""`pulumi up` for someone who has never used Pulumi: the programs, a state and a stack are seen to first."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Callable
+
+from infra import stack, tools
+from infra.login import current_login
+from infra.plan import Plan, azure
+from infra.spec import Aks
+
+
+def up(plan: Plan, say: Callable[[str], None], *, yes: bool) -> None:
+    if isinstance(plan.platform.cluster, Aks):
+        say(f"Azure: {current_login(plan.platform.cluster.subscription)}")
+    for name in ["pulumi", "helm"] if plan.charts else ["pulumi"]:
+        if not shutil.which(name, path=stack.search_path()):
+            say(f"Installing {name} into this Python environment")
+            tools.install(tools.release(name))
+    stack.create_local_state()
+    if not stack.selected():
+        stack.ask("stack", "select", "--create", plan.platform.name)
+    stack.ask("config", "set", "platform", os.path.relpath(plan.file))
+    if variables := stack.local_state():
+        exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        say(f"Pulumi's state is in {stack.home()}: back it up. To run pulumi yourself, first:\n  export {exports}")
+    _let_go_of_former_users(plan)
+    stack.run("up", *(["--yes"] if yes else []))
+    say("The platform is up. Try it with: python -m workloads.llm_training smoke")
+
+
+def _let_go_of_former_users(plan: Plan) -> None:
+    """People's access is protected, so Pulumi would refuse to revoke it. `up` protects again whatever it keeps."""
+    if isinstance(plan.site.cluster, azure.Azure):
+        listed = {role.principal for role in plan.site.cluster.roles}
+        for resource in stack.resources():
+            is_access = resource["type"] == "azure-native:authorization:RoleAssignment" and resource.get("protect")
+            if is_access and resource["inputs"]["principalId"] not in listed:
+                stack.ask("state", "unprotect", "--yes", resource["urn"])
