@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 
+from queues.accelerators import CARD_RESOURCES
+
 _BINARY = {f"{prefix}i": Decimal(1024) ** power for power, prefix in enumerate("KMGTPE", 1)}
 _DECIMAL = {prefix: Decimal(1000) ** power for power, prefix in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)}
 _UNITS = _BINARY | _DECIMAL
@@ -16,6 +18,15 @@ def quantity(text: str | int | float) -> Decimal:
     if not match:
         raise ValueError(f'"{text}" is not a Kubernetes quantity, such as 4, 500m or 16Gi')
     return Decimal(match[1]) * _UNITS[match[2]]
+
+
+def in_words(resource: str, amount: Decimal | int, *, more: bool = False) -> str:
+    """Such as "1 GPU", "2 more CPUs" or "1.5 GiB of memory"."""
+    in_bytes = resource in ("memory", "ephemeral-storage")
+    number = f"{float(amount / _BINARY['Gi'] if in_bytes else amount):g}{' more' if more else ''}"
+    if resource == "cpu" or resource in CARD_RESOURCES:
+        return f"{number} {'CPU' if resource == 'cpu' else 'GPU'}{'' if amount == 1 else 's'}"
+    return f"{number} {'GiB ' if in_bytes else ''}of {resource}"
 
 
 @dataclass(frozen=True)

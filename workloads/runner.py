@@ -9,6 +9,7 @@ import os
 import platform
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from workloads import hub, verify, workers
@@ -19,7 +20,7 @@ from workloads.storage import checkpoints
 from workloads.storage.documents import Files
 from workloads.storage.journal import Journal
 from workloads.storage.results import BaseModelRecord, DataRecord, EvalLoss, Figures, Manifest, ResultFolder
-from workloads.storage.runs import FrozenJob, RunFolder
+from workloads.storage.runs import FrozenJob, Heartbeat, RunFolder
 from workloads.storage.store import open_store
 from workloads.training.contract import Outcome, Progress
 from workloads.verify import deep
@@ -28,6 +29,8 @@ from workloads.verify import deep
 SIGNED_URLS = {"data": "TUNEYARD_DATA_URL", "eval_data": "TUNEYARD_EVAL_DATA_URL"}
 HELD_OUT = "held_out.safetensors"
 LIBRARIES = ("tuneyard", "torch", "transformers", "peft", "ray")
+# A spot pool may take any number of workers from a job that gets on. One that gets nowhere is started afresh.
+LOSSES_AT_ONE_STEP = 3
 
 
 def main(path: str) -> int:
@@ -39,12 +42,20 @@ def main(path: str) -> int:
         heartbeat = run.heartbeat()
         if heartbeat and heartbeat.state == "succeeded":  # restarted just after its end; a rollback since must stand
             return 0
+        result, losses = ResultFolder(run.store, run.name), Counter[int | None]()
         attempt = run.claim()
-        result = ResultFolder(run.store, run.name)
-        if result.manifest() is None:
+        while result.manifest() is None:
             with Journal(run, attempt) as journal:
-                journal.phase("starting")
-            workers.run(functools.partial(_work, job, attempt), job)
+                journal.phase("lost a worker; starting again from the last checkpoint" if losses else "starting")
+            try:
+                workers.run(functools.partial(_work, job, attempt), job)
+                break
+            except workers.WorkerLostError:
+                step = (run.heartbeat() or Heartbeat()).checkpoint_step
+                losses[step] += 1
+                if job.target == "local" or losses[step] == LOSSES_AT_ONE_STEP:
+                    raise
+                attempt = run.claim()
         with Journal(run, attempt) as journal:
             _publish(run, result, journal)
     except TuneyardError as error:

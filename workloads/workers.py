@@ -6,6 +6,7 @@ import os
 import secrets
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,11 @@ from workloads.job.placement import Placement
 
 # A worker may still be waiting for its node, or installing requirements. Ray Train's own limit is 60 s.
 WORKER_START_SECONDS = 3600
+FIRST_ALL_REDUCE_SECONDS = 180.0
+
+
+class WorkerLostError(UnavailableError):
+    """A worker's process or pod went away. KubeRay replaces a pod."""
 
 
 def rank() -> int:
@@ -24,12 +30,40 @@ def rank() -> int:
 
 
 def run(function: Callable[[], None], placement: Placement) -> None:
-    """Raises the TuneyardError that a worker raised, or UnavailableError if one was lost."""
+    """Raises the TuneyardError that a worker raised, or WorkerLostError."""
     if placement.workers == 0 or (placement.workers == 1 and placement.target == "local"):
         _with_plain_errors(function)
         return
     with _local_ray(placement.workers) if placement.target == "local" else contextlib.nullcontext():
         _on_ray_train(function, placement)
+
+
+def first_all_reduce(device: str, seconds: float = FIRST_ALL_REDUCE_SECONDS) -> None:
+    """Where cards claim a direct link that does not work, this hangs, and torch would wait half an hour."""
+    import torch
+
+    from workloads.training.device import find
+
+    place, failures = find(device), []
+
+    def reduce() -> None:
+        try:
+            total = torch.ones(1, device=place)
+            torch.distributed.all_reduce(total)
+            total.item()
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=reduce, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if thread.is_alive():
+        raise JobError(
+            f"the workers' first all-reduce did not finish in {seconds:g} s. Consumer GPUs often need peer-to-peer "
+            "turned off: pass --env NCCL_P2P_DISABLE=1. Between nodes, check that pods may reach each other's ports."
+        )
+    if failures:
+        raise failures[0]
 
 
 def _with_plain_errors(function: Callable[[], None]) -> None:
@@ -40,7 +74,7 @@ def _with_plain_errors(function: Callable[[], None]) -> None:
         raise
     except Exception as error:
         lost_peer = type(error).__name__.startswith("Dist") or "gloo/transport" in str(error)
-        failure = (UnavailableError if lost_peer else JobError)(f"{type(error).__name__}: {error}")
+        failure = (WorkerLostError if lost_peer else JobError)(f"{type(error).__name__}: {error}")
         failure.add_note(traceback.format_exc())  # a note survives the way from a worker to the head; a cause does not
         raise failure from None
 
@@ -50,16 +84,42 @@ def _on_ray_train(function: Callable[[], None], placement: Placement) -> None:
     from ray.train import RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
+    uses_gpus = _uses_gpus(placement)
+    if uses_gpus and placement.target != "local":
+        _require_gpus(placement.workers)
+
+    def work() -> None:
+        first_all_reduce("cuda" if uses_gpus else "cpu")
+        function()
+
     with tempfile.TemporaryDirectory() as unused:  # checkpoints go to our store, but Ray Train wants a folder
         trainer = TorchTrainer(
-            lambda: _with_plain_errors(function),
-            scaling_config=ScalingConfig(num_workers=placement.workers, use_gpu=_uses_gpus(placement)),
+            lambda: _with_plain_errors(work),
+            scaling_config=ScalingConfig(num_workers=placement.workers, use_gpu=uses_gpus),
             run_config=RunConfig(storage_path=unused),
         )
         try:
             trainer.fit()
         except TrainingFailedError as error:
             raise _first_cause(list(getattr(error, "worker_failures", {}).values()) or [error]) from None
+
+
+def _require_gpus(count: int) -> None:
+    """Ray believes the number of GPUs that it was told, and Ray Train would start its workers again and again."""
+    import ray
+
+    def fault() -> str:
+        from workloads.training.device import find
+
+        try:
+            find("cuda")
+        except JobError as error:
+            return str(error)
+        return ""
+
+    ask = ray.remote(num_gpus=1, scheduling_strategy="SPREAD")(fault)
+    if found := next(filter(None, ray.get([ask.remote() for _ in range(count)])), None):
+        raise JobError(found)
 
 
 def _uses_gpus(placement: Placement) -> bool:
@@ -74,10 +134,10 @@ def _first_cause(failures: list[Exception]) -> TuneyardError:
     """When one worker fails, the others lose their peer: the failure that would recur is the cause."""
     ours = [failure for failure in failures if isinstance(failure, TuneyardError)]
     if ours:
-        return min(ours, key=lambda failure: isinstance(failure, UnavailableError))
+        return min(ours, key=lambda each: (isinstance(each, WorkerLostError), isinstance(each, UnavailableError)))
     if any("running low on memory" in str(failure) for failure in failures):
         return JobError("a worker ran out of main memory. Give it more with --memory, or use fewer workers.")
-    lost = UnavailableError("a worker was lost")
+    lost = WorkerLostError("a worker was lost")
     lost.add_note("\n".join(map(str, failures)))
     return lost
 

@@ -1,20 +1,25 @@
 """The Python API. The command line does nothing that this cannot."""
 
 import hashlib
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from queues.ledger import QueueUse
 from workloads import record
-from workloads.client import submission
-from workloads.client.run import Run
+from workloads.client import proof, submission
+from workloads.client.platform import connect, launcher_for
+from workloads.client.run import Run, through_outages
 from workloads.client.status import Status
+from workloads.client.unseen import UnseenRun
 from workloads.errors import InputError, did_you_mean
 from workloads.job import Job, layers
 from workloads.launchers.local import LocalLauncher
 from workloads.launchers.task import Launcher, State
+from workloads.storage.folder import NotMountedError
 from workloads.storage.results import ADAPTERS, latest_name
 from workloads.storage.runs import RunFolder, run_names
 from workloads.storage.store import Store, open_store
@@ -23,7 +28,9 @@ from workloads.verify import Verified, verify_stored
 if TYPE_CHECKING:
     from workloads.checks import Findings
 
-__all__ = ["Client", "Run", "State", "Status", "Verified", "submit"]
+__all__ = ["Client", "QueueUse", "Run", "State", "Status", "Verified", "connect", "submit"]
+
+log = logging.getLogger(__name__)
 
 
 def submit(job: Job | None = None) -> Run:
@@ -48,36 +55,57 @@ class Client:
     def where(self) -> str:
         return self._launcher.where
 
-    def check(self) -> "Findings":
-        """All that `submit` checks. Raises InputError for a job that could not finish."""
-        return submission.check(self.job, self._launcher, self._store).findings
+    def check(self) -> "Findings | None":
+        """All that `submit` checks. Raises InputError for a job that could not finish. There are no findings when
+        only the job's pods can read its model or its data."""
+        return self.prepare().findings
 
     def manifests(self) -> list[dict[str, Any]]:
-        """What `submit` would create. Reads neither store nor model."""
-        return self._launcher.manifests(submission.task_of(submission.named(self.job)))
+        """What `submit` would create, checked by the cluster if one answers. Reads neither store nor model."""
+        if self.job.target == "local":
+            return []
+        out_of_reach = self._launcher.probe()
+        task = submission.task_of(submission.named(self._fitted))
+        for warning in [f"not validated: {out_of_reach}"] if out_of_reach else self._launcher.check(task):
+            log.warning(warning)
+        return self._launcher.manifests(task)
+
+    def smoke(self, on_status: Callable[[Status], None] = lambda status: None) -> list[dict[str, Any]]:
+        """Proves the place where the job would run, and gives each worker's report. Raises JobError if it fails."""
+        store = self._readable_store
+        job = self._fitted.model_copy(update={"store": store.url} if store else {})
+        return proof.smoke(job, self._launcher, on_status)
+
+    def queues(self) -> list[QueueUse]:
+        """Each queue's GPUs."""
+        return self._launcher.queues()
 
     def submit(self) -> Run:
         return self.start(self.prepare())
 
     def prepare(self) -> submission.Checked:
         """The first half of `submit`, for a caller who shows the findings before the job starts."""
-        return submission.check(self.job, self._launcher, self._store)
+        return submission.check(self._fitted, self._launcher, self._readable_store)
 
     def start(self, checked: submission.Checked) -> Run:
-        submission.start(checked, self._launcher, self._store)
+        submission.start(checked, self._launcher, self._readable_store)
         return self._run(str(checked.job.name))
 
     def run(self, name: str | None = None) -> Run:
         """The run of that name; by default the job's own, or else the newest."""
         name, names = name or self.job.name, self._names()
         if not names:
-            raise InputError(f"there is no job in {self._store.url}. Submit one, or name another store with --store.")
+            raise InputError(f"there is no job in {self._store_url}. Submit one, or name another store with --store.")
         if name is None:
             return self._run(self.statuses()[0].name)
         if name not in names:
             hint = did_you_mean(name, names) or ". `list` shows those that there are."
-            raise InputError(f'there is no job "{name}" in {self._store.url}{hint}')
+            raise InputError(f'there is no job "{name}" in {self._store_url}{hint}')
         return self._run(name)
+
+    def wait(self, name: str | None = None, on_status: Callable[[Status], None] = lambda status: None) -> Status:
+        """`run(name).wait()`, but an outage that has already begun does not end it either."""
+        return through_outages(name or "the newest job", lambda: self.run(name)).wait(on_status)
 
     def statuses(self) -> list[Status]:
         """Every job's, newest first."""
@@ -89,11 +117,11 @@ class Client:
 
     def latest(self) -> str | None:
         """The name that latest.txt points at."""
-        return latest_name(self._store)
+        return latest_name(self._store) if self._readable_store else None
 
     def verify(self, adapter: str | None = None, *, model: str | None = None, deep: bool = False) -> Verified:
         """Verifies a stored result by name (by default the latest), or any PEFT adapter by folder or URL."""
-        adapter = adapter or self.latest()
+        adapter = adapter or latest_name(self._store)
         if adapter is None:
             raise InputError(f"{self._store.url} has no latest adapter yet. Give a name, a folder or another --store.")
         if "/" in adapter or (Path(adapter).is_dir() and adapter not in self._store.folders(ADAPTERS)):
@@ -110,17 +138,38 @@ class Client:
             # By store, because two stores may each have a run of the same name.
             store = hashlib.sha256(open_store(str(self.job.store)).url.encode()).hexdigest()[:12]
             return LocalLauncher(record.FOLDER / "local" / store, attached=self._attached)
-        raise InputError("this release runs jobs on this machine only. Pass --target local.")
+        return launcher_for(self.job, self._record)
+
+    @property
+    def _fitted(self) -> Job:
+        return submission.fitted(self.job, self._launcher)
 
     @cached_property
     def _store(self) -> Store:
         return open_store(str(self.job.store), self._launcher.store_access())
 
+    @property
+    def _readable_store(self) -> Store | None:
+        """None for a volume that only the job's pods have."""
+        try:
+            return self._store
+        except NotMountedError:
+            if self.job.target == "local":
+                raise
+            return None
+
+    @property
+    def _store_url(self) -> str:
+        return self._store.url if self._readable_store else str(self.job.store)
+
     def _names(self) -> set[str]:
-        return {*run_names(self._store), *(task.name for task in self._launcher.tasks())}
+        stored = run_names(self._store) if self._readable_store else ()
+        return {*stored, *(task.name for task in self._launcher.tasks())}
 
     def _run(self, name: str) -> Run:
-        return Run(RunFolder(self._store, name), self._launcher)
+        if self._readable_store:
+            return Run(RunFolder(self._store, name), self._launcher)
+        return UnseenRun(name, self._launcher, self._store_url)
 
     def _result_run(self, name: str) -> Run:
         """Another trainer's adapter in lora/ has no run, and can be verified and promoted all the same."""

@@ -1,12 +1,15 @@
 """One submitted job."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from workloads.client.status import Status, join
-from workloads.errors import InputError, JobError, UnavailableError
+from workloads.errors import InputError, JobError, TuneyardError, UnavailableError
 from workloads.launchers.task import Launcher, State
 from workloads.runner import HELD_OUT
 from workloads.storage.documents import now
@@ -14,10 +17,24 @@ from workloads.storage.results import ResultFolder
 from workloads.storage.runs import Heartbeat, RunFolder
 from workloads.verify import Verified, verify_stored
 
+Answer = TypeVar("Answer")
 log = logging.getLogger(__name__)
 
 # In seconds.
 POLL_ON_DISK, POLL_REMOTE, OUTAGE_PATIENCE = 0.25, 2.0, 1800.0
+
+
+def through_outages(name: str, ask: Callable[[], Answer]) -> Answer:
+    """A job goes on while its cluster or its store is out of reach, so a wait for it does too."""
+    started = time.monotonic()
+    while True:
+        try:
+            return ask()
+        except UnavailableError as error:
+            if time.monotonic() - started > OUTAGE_PATIENCE:
+                raise
+            log.warning("Still waiting for %s: %s", name, error)
+            time.sleep(POLL_REMOTE)
 
 
 class Run:
@@ -27,6 +44,7 @@ class Run:
         self.name = folder.name
         self._folder, self._launcher = folder, launcher
         self._result = ResultFolder(folder.store, folder.name)
+        self._poll_seconds = POLL_ON_DISK if "://" not in folder.store.url else POLL_REMOTE
 
     def __repr__(self) -> str:
         return f"Run({self.name!r})"
@@ -42,20 +60,12 @@ class Run:
 
     def wait(self, on_status: Callable[[Status], None] = lambda status: None) -> Status:
         """Returns its last status. That is `succeeded` only if the adapter also verifies from here."""
-        answered = time.monotonic()
         while True:
-            try:
-                status = self.status()
-            except UnavailableError as error:
-                if time.monotonic() - answered > OUTAGE_PATIENCE:
-                    raise
-                log.warning("Still waiting for %s: %s", self.name, error)
-            else:
-                answered = time.monotonic()
-                on_status(status)
-                if status.state.final:
-                    return self._confirmed(status)
-            time.sleep(POLL_ON_DISK if self._folder.store.on_disk else POLL_REMOTE)
+            status = through_outages(self.name, self.status)
+            on_status(status)
+            if status.state.final or status.exit_status:
+                return through_outages(self.name, functools.partial(self._confirmed, status))
+            time.sleep(self._poll_seconds)
 
     def logs(self, *, follow: bool = False) -> Iterator[str]:
         """The task's whole output while the launcher has it, and after that the job's own log from the store."""
@@ -96,6 +106,9 @@ class Run:
         self._launcher.delete(self.name)
 
     def _confirmed(self, status: Status) -> Status:
+        if status.state is State.FAILED:
+            with contextlib.suppress(TuneyardError):  # the cause should outlive the cluster's objects, if it may
+                self._record_end()
         try:
             if status.state is State.SUCCEEDED:
                 self.verify()

@@ -30,7 +30,7 @@ class Status:
     """Held-out prompts, each with the expected answer and the model's before and after."""
     notes: list[str] = field(default_factory=list)
     exit_status: int = 0
-    """What `wait` ends with."""
+    """What `wait` ends with. It is 1 also for a queued job that can never start."""
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "notes"} | {
@@ -46,11 +46,14 @@ def join(
     created: datetime,
     now: datetime,
 ) -> Status:
+    if task and task.since and heartbeat.updated < task.since and heartbeat.state != "succeeded":
+        heartbeat = Heartbeat(checkpoint_step=heartbeat.checkpoint_step)  # the rest is an earlier attempt's
     state, verdict = _judge(task, heartbeat, result is not None, now)
     if state in (State.FAILED, State.CANCELLED, State.PREEMPTED) and heartbeat.checkpoint_step and not result:
         step = heartbeat.checkpoint_step
         if state is State.PREEMPTED:
-            verdict += f"; will resume at step {step}"
+            cause, separator, wait = verdict.partition("; ")
+            verdict = f"{cause}, will resume at step {step}{separator}{wait}"
         elif heartbeat.state != "failed":  # a cause of the job's own comes with its own fix
             verdict += f"; submit the same name again to resume at step {step}"
     figures = result[1].results if result else None
@@ -65,7 +68,9 @@ def join(
         eval_loss=figures.eval_loss.model_dump() if figures else None,
         answers=figures.answers if figures else [],
         notes=heartbeat.notes,
-        exit_status=heartbeat.exit_status or 1 if state in (State.FAILED, State.CANCELLED) else 0,
+        exit_status=heartbeat.exit_status or 1
+        if state in (State.FAILED, State.CANCELLED)
+        else int(bool(task and task.stuck)),
     )
 
 

@@ -3,19 +3,24 @@
 import logging
 import os
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workloads import hub
+from workloads.client import travel
+from workloads.cluster.pods import claim_of
 from workloads.data.sources import shown
+from workloads.errors import InputError, TuneyardError
 from workloads.job import Job
 from workloads.launchers.task import Launcher, Task
 from workloads.runner import SIGNED_URLS
 from workloads.storage import checkpoints
+from workloads.storage.folder import NotMountedError
 from workloads.storage.results import ResultFolder
-from workloads.storage.runs import FrozenJob, RunFolder
-from workloads.storage.store import Store
+from workloads.storage.runs import FrozenJob, Heartbeat, RunFolder
+from workloads.storage.store import Store, open_store
 
 if TYPE_CHECKING:
     from workloads.checks import Findings
@@ -29,7 +34,8 @@ JOB_FILE = "job.json"
 class Checked:
     job: Job
     """With its name, and pinned to its model's commit."""
-    findings: "Findings"
+    findings: "Findings | None"
+    """None when only the job's pods can read its model or its data."""
 
     @property
     def summary(self) -> str:
@@ -38,30 +44,59 @@ class Checked:
         return f"{job.name}: {job.model} on {shown(str(job.data))}, {workers}, results in {job.store}"
 
 
-def check(job: Job, launcher: Launcher, store: Store) -> Checked:
-    """Changes nothing. The quick checks come first."""
+def check(job: Job, launcher: Launcher, store: Store | None) -> Checked:
+    """Changes nothing. The quick checks come first. `store` is None when only the job's pods can read it."""
     from workloads import checks
 
     job = _with_whole_paths(named(job), store)
-    run, result = RunFolder(store, str(job.name)), ResultFolder(store, str(job.name))
-    if result.manifest() or (result.has_files() and run.frozen_job() is None):  # the second is another trainer's
-        raise result.taken()
-    for warning in launcher.check(task_of(job)):
+    if store:
+        result = ResultFolder(store, str(job.name))
+        # The second is another trainer's.
+        if result.manifest() or (result.has_files() and RunFolder(store, str(job.name)).frozen_job() is None):
+            raise result.taken()
+    elif travel.local_data(job):
+        raise InputError(
+            f"data on this machine goes to the pods through the store, and {job.store} is not mounted here. "
+            "Copy the data to the volume, and give it as pvc://CLAIM/PATH."
+        )
+    for warning in [*launcher.check(task_of(job)), *_travel_warnings(job)]:
         log.warning(warning)
-    checkpoint = checkpoints.newest_manifest(run)
+    if unseen := _seen_only_by_pods(job):
+        log.warning("%s cannot be read from here, so the data and the model are first checked inside the job", unseen)
+        return Checked(job, None)
+    checkpoint = checkpoints.newest_manifest(RunFolder(store, str(job.name))) if store else None
     if checkpoint and job.revision is None and checkpoint.identity.get("model") == job.model:
         job = job.model_copy(update={"revision": checkpoint.identity.get("revision")})  # though its branch has moved on
     findings = checks.check(job, launcher.card(job), launcher.store_access())
     job = job.model_copy(update={"revision": findings.revision})
     if checkpoint:
-        checkpoint.check_fits(run.name, job.identity(findings.digest))
+        checkpoint.check_fits(str(job.name), job.identity(findings.digest))
     return Checked(job, findings)
 
 
-def start(checked: Checked, launcher: Launcher, store: Store) -> None:
+def start(checked: Checked, launcher: Launcher, store: Store | None) -> None:
     task = task_of(checked.job)
-    RunFolder(store, task.name).freeze(FrozenJob.model_validate_json(task.files[JOB_FILE]))
-    launcher.start(task)
+    if store is None:
+        launcher.start(task)
+        return
+    run = RunFolder(store, task.name)
+    travel.stage(checked.job, run)
+    run.freeze(FrozenJob.model_validate_json(task.files[JOB_FILE]))
+    try:
+        launcher.start(task)
+    except TuneyardError as error:
+        ending = {"state": "failed", "cause": f"not started: {error}", "exit_status": error.exit_status}
+        run.beat((run.heartbeat() or Heartbeat()).model_copy(update=ending))
+        raise
+
+
+def fitted(job: Job, launcher: Launcher) -> Job:
+    """With no more workers than there is room for, unless somebody chose their number."""
+    most = None if "workers" in job.model_fields_set else launcher.most_workers(job)
+    if most is None or most >= job.workers:
+        return job
+    log.info("Using %d of the usual %d workers, to fit the cluster. --workers chooses.", most, job.workers)
+    return job.model_copy(update={"workers": most})
 
 
 def named(job: Job) -> Job:
@@ -73,19 +108,47 @@ def named(job: Job) -> Job:
 
 
 def task_of(job: Job) -> Task:
-    secrets = {"HF_TOKEN": os.environ["HF_TOKEN"]} if os.environ.get("HF_TOKEN") else {}
-    settings = job.model_dump(mode="json")
+    secrets = travel.hub_token(job, os.environ) | travel.store_keys(job, os.environ)
+    secrets |= {name: value for name, value in job.env.items() if travel.SECRET_NAME.search(name)}
+    public: dict[str, object] = {"env": {name: value for name, value in job.env.items() if name not in secrets}}
     for key, variable in SIGNED_URLS.items():
-        if settings[key] and (public := shown(settings[key])) != settings[key]:
-            secrets[variable], settings[key] = settings[key], public
-    files = {JOB_FILE: FrozenJob(settings=settings).encode()}
-    return Task(str(job.name), ("python", "-m", "workloads.runner", JOB_FILE), files, job, secrets=secrets)
+        if (location := getattr(job, key)) and shown(location) != location:
+            secrets[variable], public[key] = location, shown(location)
+    claims = filter(None, map(claim_of, [job.data, job.eval_data]))
+    job = job.model_copy(update={**public, **travel.staged_urls(job), "volumes": sorted({*job.volumes, *claims})})
+    files = {JOB_FILE: FrozenJob(settings=job.model_dump(mode="json")).encode()}
+    command = ("python", "-m", "workloads.runner", JOB_FILE)
+    return Task(str(job.name), command, files, job, travel.requirements(), secrets)
 
 
-def _with_whole_paths(job: Job, store: Store) -> Job:
+def _travel_warnings(job: Job) -> Iterator[str]:
+    if job.target == "local":
+        return
+    if hub.is_folder(job.model) and Path(job.model).exists():
+        yield f"the model is a folder, which does not travel: the job's pods must have {job.model} too"
+    if keys := travel.store_keys(job, os.environ):
+        yield f"there is no store_secret, so the job's own Secret gets your {', '.join(sorted(keys))}"
+    elif str(job.store).startswith("s3://") and not (job.store_secret or job.env_secrets):
+        yield "there is no store_secret, so the job's pods must get their AWS identity from their service account"
+
+
+def _seen_only_by_pods(job: Job) -> str | None:
+    if job.target == "local":
+        return None
+    if job.model.startswith("/") and not Path(job.model).exists():
+        return job.model
+    for location in filter(claim_of, [job.data, job.eval_data]):
+        try:
+            open_store(str(location))
+        except NotMountedError:
+            return location
+    return None
+
+
+def _with_whole_paths(job: Job, store: Store | None) -> Job:
     """The task runs in a folder of its own."""
-    whole = {"store": store.url}
-    if hub.is_folder(job.model):
+    whole = {"store": store.url} if store else {}
+    if hub.is_folder(job.model) and Path(job.model).expanduser().exists():
         whole["model"] = str(Path(job.model).expanduser().resolve())
     for key in ("data", "eval_data"):
         location = getattr(job, key)

@@ -55,7 +55,7 @@ def resolve(flags: Mapping[str, Any], file: Path | None, environ: Mapping[str, s
             log.warning("%s is set, so %s is %s and not what %s says", names[key], key, variables[key], file)
     values = {**defaults, "target": target, **in_file, **variables, **flags}
     if target != "local":
-        _complete_for_cluster(values, environ)
+        _complete_for_cluster(values, environ, record)
 
     def origin(location: files.Location) -> str:
         key = str(location[0]) if location else ""
@@ -75,6 +75,8 @@ def _of_platform(record: Record) -> dict[str, Any]:
         "store": record.store,
         "context": record.context,
         "namespace": record.namespace,
+        "service_account": record.service_account,
+        "store_secret": record.store_secret,
         "queue": record.queues[0] if len(record.queues) == 1 else None if record.queues else "none",
     }
     return {key: value for key, value in published.items() if value} | record.defaults
@@ -102,17 +104,27 @@ def _container_url(environ: Mapping[str, str], container: str, record: Record | 
     return ""
 
 
-def _complete_for_cluster(values: dict[str, Any], environ: Mapping[str, str]) -> None:
+def _complete_for_cluster(values: dict[str, Any], environ: Mapping[str, str], record: Record | None) -> None:
     if not values.get("store"):
         raise InputError(
             f"a job on a cluster needs a store. Pass --store, set {ACCOUNT}, or run `connect` to use a platform's."
+        )
+    if "://" not in str(values["store"]):
+        raise InputError(
+            f"the store {values['store']} is a folder on this machine, which pods cannot reach. Give "
+            "azure://CONTAINER@ACCOUNT.blob.core.windows.net/, s3://BUCKET/ or pvc://CLAIM/, or pass --target local."
         )
     # In the AKS sample the data stays in its own container when only the results move.
     results_moved = environ.get(ACCOUNT) and environ.get(CONTAINERS["store"])
     root = _container_url(environ, DEFAULT_CONTAINER) if results_moved else str(values["store"])
     values.setdefault("data", f"{root.rstrip('/')}/data")
+    pools = [pool for pool in record.pools if values.get("pool") in (None, pool.name)] if record else []
+    if pools and not any(pool.gpus for pool in pools):
+        values.setdefault("accelerator", "none")
+    if values.get("accelerator") == "none" and values.get("device") == "cuda":
+        raise InputError("device is cuda, and accelerator is none, so no GPU would be reserved. Leave one of them out.")
     if values.get("device", "auto") == "auto":  # GPUs are paid for, so a pod that finds none must fail
-        values["device"] = "cuda"
+        values["device"] = "cpu" if values.get("accelerator") == "none" else "cuda"
 
 
 def _beside(file: Path, document: Mapping[str, Any]) -> dict[str, Any]:

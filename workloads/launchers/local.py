@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import workloads
+from queues.ledger import QueueUse
 from workloads.errors import InputError, require_extra
 from workloads.job.placement import Placement
 from workloads.launchers import supervisor
@@ -38,11 +39,20 @@ class LocalLauncher:
     def card(self, placement: Placement) -> Card | None:
         return next(iter(_cards()), None) if placement.device != "cpu" else None
 
+    def most_workers(self, placement: Placement) -> int | None:
+        return None
+
+    def queues(self) -> list[QueueUse]:
+        return []
+
     def store_access(self) -> Mapping[str, str]:
         return {}
 
     def manifests(self, task: Task) -> list[dict[str, Any]]:
         return []
+
+    def probe(self) -> str:
+        return ""
 
     def check(self, task: Task) -> list[str]:
         placement = task.placement

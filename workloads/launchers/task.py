@@ -6,6 +6,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Protocol
 
+from queues import Card
+from queues.ledger import QueueUse
 from workloads.job.placement import Placement
 
 
@@ -48,15 +50,10 @@ class TaskStatus:
     verdict: str
     """One sentence, with the numbers and the fix."""
     created: datetime
-
-
-@dataclass(frozen=True)
-class Card:
-    """The GPU that each worker would get."""
-
-    name: str
-    memory_gib: float
-    bf16: bool
+    stuck: bool = False
+    """It will stay queued until somebody changes the queues."""
+    since: datetime | None = None
+    """When this attempt began. What the task said before then, an earlier attempt said."""
 
 
 class Launcher(Protocol):
@@ -67,11 +64,19 @@ class Launcher(Protocol):
     def card(self, placement: Placement) -> Card | None:
         """None when the task would have no GPU, or its kind is unknown."""
 
+    def most_workers(self, placement: Placement) -> int | None:
+        """How many workers fit without borrowing, if that is known."""
+
+    def queues(self) -> list[QueueUse]: ...
+
     def store_access(self) -> Mapping[str, str]:
         """Environment variables with which this machine reaches the store, beyond the user's own."""
 
     def manifests(self, task: Task) -> list[dict[str, Any]]:
         """All that `start` would create, without the values of secrets. Changes nothing."""
+
+    def probe(self) -> str:
+        """For a dry run: asks once why the place is out of reach. If it is, `manifests` does without it."""
 
     def check(self, task: Task) -> list[str]:
         """Raises InputError if the task could never run, and returns warnings. Changes nothing."""

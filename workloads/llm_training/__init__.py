@@ -7,19 +7,21 @@ from workloads.errors import InputError, JobError, TuneyardError, UnavailableErr
 from workloads.job import Job
 
 if TYPE_CHECKING:
-    from workloads.client import Client, Run, State, Status, Verified, submit
+    from workloads.client import Client, QueueUse, Run, State, Status, Verified, connect, submit
 
 __all__ = [
     "Client",
     "InputError",
     "Job",
     "JobError",
+    "QueueUse",
     "Run",
     "State",
     "Status",
     "TuneyardError",
     "UnavailableError",
     "Verified",
+    "connect",
     "submit",
 ]
 

@@ -1,11 +1,13 @@
 """`python -m workloads.llm_training VERB`: parse, call the client, print."""
 
 import dataclasses
+import functools
 import logging
 import os
 import shlex
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,10 +17,10 @@ from pydantic import BaseModel
 from workloads import files
 from workloads.errors import InputError, TuneyardError
 from workloads.llm_training import display
-from workloads.llm_training.flags import JobFlags, PlaceFlags, SourceFlags, given
+from workloads.llm_training.flags import JobFlags, PlaceFlags, PlacementFlags, SourceFlags, given
 
 if TYPE_CHECKING:
-    from workloads.client import Client, Run
+    from workloads.client import Client, Run, Status
 
 PROGRAM = "python -m workloads.llm_training"
 INTERRUPTED = 128 + signal.SIGINT
@@ -79,7 +81,8 @@ def submit(
 
     checked = client.prepare()
     out.print(checked.summary)
-    findings.show(checked.findings, out, brief=True)
+    if checked.findings:
+        findings.show(checked.findings, out, brief=True)
     run = client.start(checked)
     if detach:
         out.print(f"Submitted. Follow it with: {_way_back(run, flags, file, client)}")
@@ -87,7 +90,7 @@ def submit(
             display.print_json(run.status().to_json())
         return 0
     try:
-        return _follow(run, json)
+        return _follow(run.wait, json)
     except KeyboardInterrupt:
         if client.job.target == "local":
             run.cancel()
@@ -103,9 +106,12 @@ def check(file: JobFile = None, /, *, flags: JobFlags = None, json: Json = False
     from workloads.llm_training import findings
 
     found = _client(flags, file).check()
-    findings.show(found, display.console(as_json=json), brief=False)
+    if found:
+        findings.show(found, display.console(as_json=json), brief=False)
+    else:
+        display.console(as_json=json).print("The cluster would take the job.")
     if json:
-        display.print_json(found.to_json())
+        display.print_json(found.to_json() if found else {})
 
 
 @app.command(sort_key=2)
@@ -143,13 +149,15 @@ def status(name: Name = None, /, *, flags: PlaceFlags = None, json: Json = False
 
 @app.command(name="list", sort_key=4)
 def list_(*, flags: PlaceFlags = None, json: Json = False) -> None:
-    """List the jobs, newest first."""
+    """List the jobs, newest first, and each queue's GPUs."""
     client = _client(flags)
-    statuses, latest = client.statuses(), client.latest()
+    statuses, latest, queues = client.statuses(), client.latest(), client.queues()
     if json:
-        display.print_json({"jobs": [found.to_json() for found in statuses], "latest": latest})
+        jobs = [found.to_json() for found in statuses]
+        display.print_json({"jobs": jobs, "latest": latest, "queues": [dataclasses.asdict(queue) for queue in queues]})
     else:
         display.show_jobs(statuses, latest, display.console())
+        display.show_queues(queues, display.console())
 
 
 @app.command(sort_key=5)
@@ -168,7 +176,7 @@ def logs(
 @app.command(sort_key=6)
 def wait(name: Name = None, /, *, flags: PlaceFlags = None, json: Json = False) -> int:
     """Follow a job to its end, and exit as submit would."""
-    return _follow(_client(flags).run(name), json)
+    return _follow(functools.partial(_client(flags).wait, name), json)
 
 
 @app.command(sort_key=7)
@@ -217,16 +225,44 @@ def promote(
         display.print_json(dataclasses.asdict(verified))
 
 
+@app.command(sort_key=11)
+def connect(
+    *,
+    context: Annotated[str | None, Parameter(help="The kube context. By default the current one.")] = None,
+    namespace: Annotated[str | None, Parameter(help="The platform's namespace. By default ray.")] = None,
+    json: Json = False,
+) -> None:
+    """Fetch a platform's record into .tuneyard/, so that commands in this folder go to that platform."""
+    from workloads import client
+
+    found = client.connect(context, namespace)
+    display.show_platform(found, display.console(as_json=json))
+    if json:
+        display.print_json(found.model_dump(mode="json"))
+
+
+@app.command(sort_key=12)
+def smoke(file: JobFile = None, /, *, flags: PlacementFlags = None, json: Json = False) -> None:
+    """Prove a platform: each worker reports its device, multiplies, all-reduces and writes to the store."""
+    client, out = _client(flags, file, attached=True), display.console(as_json=json)
+    out.print(f"Running on {client.where}", style="bold")
+    with display.following(out) as show:
+        reports = client.smoke(show)
+    display.show_smoke(reports, out)
+    if json:
+        display.print_json({"state": "succeeded", "workers": reports})
+
+
 def _client(flags: BaseModel | None, file: Path | None = None, *, attached: bool = False) -> "Client":
     from workloads.client import Client
 
     return Client(given(flags), file=file, attached=attached)
 
 
-def _follow(run: "Run", as_json: bool) -> int:
+def _follow(wait: Callable[[Callable[["Status"], None]], "Status"], as_json: bool) -> int:
     out = display.console(as_json=as_json)
     with display.following(out) as show:
-        last = run.wait(show)
+        last = wait(show)
     display.show_answers(last, out)
     display.show_status(last, display.console(as_json=as_json or last.exit_status != 0))
     if as_json:
@@ -238,20 +274,20 @@ def _way_back(run: "Run", flags: BaseModel | None, file: Path | None, client: "C
     """The `wait` command, with whichever flags it needs to find the job again."""
     chosen = given(flags).keys() | (files.read_yaml(file).keys() if file else set())
     place = [
-        f"--{key}={getattr(client.job, key)}" for key in ("target", "context", "namespace", "store") if key in chosen
+        f"--{key.replace('_', '-')}={getattr(client.job, key)}"
+        for key in ("target", "context", "namespace", "store", "store_secret")
+        if key in chosen
     ]
     return f"{PROGRAM} {shlex.join(['wait', run.name, *place])}"
 
 
 def _print_manifests(manifests: list[dict[str, Any]], as_json: bool) -> None:
-    from ruamel.yaml import YAML
+    import yaml
 
     if as_json:
         display.print_json({"apiVersion": "v1", "kind": "List", "items": manifests})
     elif manifests:
-        yaml = YAML(typ="safe", pure=True)
-        yaml.version = (1, 1)  # as Kubernetes reads it, where an unquoted `no` or `on` would be a boolean
-        yaml.default_flow_style = False
-        yaml.dump_all(manifests, sys.stdout)
+        # PyYAML writes YAML 1.1, as Kubernetes reads it: there an unquoted `no` or `on` would be a boolean.
+        yaml.dump_all(manifests, sys.stdout, getattr(yaml, "CSafeDumper", yaml.SafeDumper), sort_keys=False)
     else:
         display.console(as_json=True).print("A job on this machine has no manifests. `check` tests its settings.")

@@ -5,13 +5,14 @@ import json
 import logging
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 if TYPE_CHECKING:
-    from workloads.client import Status
+    from workloads.client import QueueUse, Status
+    from workloads.record import Record
 
 # In a pipe or a CI log, a line this often stands in for the bar.
 PLAIN_PROGRESS_SECONDS = 10
@@ -59,9 +60,7 @@ def following(out: Console) -> Iterator[Callable[["Status"], None]]:
         else:
             bar.update(task, visible=False)
             if status.verdict != verdict and not status.state.final:
-                out.print(
-                    status.verdict if status.state == "running" else f"{status.state}: {status.verdict}", style="dim"
-                )
+                out.print(status.verdict if status.state == "running" else _with_state(status), style="dim")
         verdict = status.verdict
 
     with bar if out.is_terminal else contextlib.nullcontext():
@@ -70,7 +69,7 @@ def following(out: Console) -> Iterator[Callable[["Status"], None]]:
 
 def show_status(status: "Status", out: Console) -> None:
     colour = {"succeeded": "green", "failed": "red"}.get(status.state)
-    out.print(f"{status.name} {status.state}: {status.verdict}", style=colour)
+    out.print(f"{status.name} {_with_state(status)}", style=colour)
     if status.eval_loss:
         out.print("Held-out loss: {before:.3f} before, {after:.3f} after".format(**status.eval_loss))
     if status.adapter:
@@ -106,3 +105,46 @@ def show_jobs(statuses: list["Status"], latest: str | None, out: Console) -> Non
         detail = (loss or status.verdict.partition("\n")[0]) + (", latest" if status.name == latest else "")
         table.add_row(status.name, status.state, f"{status.created.astimezone():%m-%d %H:%M}", detail)
     out.print(table, soft_wrap=False, width=None if out.is_terminal else 1000, crop=False)
+
+
+def show_queues(queues: list["QueueUse"], out: Console) -> None:
+    if queues:
+        out.print()
+        rows = [(q.name, q.quota, q.used, q.borrowed, q.free, q.waiting) for q in queues]
+        _show_table(("QUEUE", "GPUS", "USED", "BORROWED", "FREE", "JOBS WAITING"), rows, out)
+
+
+def show_platform(record: "Record", out: Console) -> None:
+    out.print(f"Connected to platform {record.name}: context {record.context}, namespace {record.namespace}")
+    out.print(f"Store: {record.store}\nQueues: {', '.join(record.queues) or 'none'}")
+    for pool in record.pools:
+        cards = f"{pool.gpus} x {pool.card.name if pool.card else 'GPU'}" if pool.gpus else "no GPU"
+        out.print(f"Pool {pool.name}: up to {pool.max_nodes} {'spot ' * pool.spot}nodes with {cards}")
+
+
+def show_smoke(reports: list[dict[str, Any]], out: Console) -> None:
+    rows = [
+        (
+            *(report[key] or "-" for key in ("host", "device", "driver", "torch")),
+            "{matmul_tflops:.3g} TFLOPS {precision}".format(**report),
+            f"{speed:.3g} GB/s" if (speed := report["all_reduce_gb_per_second"]) else "-",
+            "{store_write_ms:.0f} ms".format(**report),
+        )
+        for report in reports
+    ]
+    titles = ("WORKER", "HOST", "DEVICE", "DRIVER", "TORCH", "MATMUL", "ALL-REDUCE", "STORE WRITE")
+    _show_table(titles, [(number, *row) for number, row in enumerate(rows)], out)
+    out.print("Every worker passed.", style="green")
+
+
+def _show_table(titles: Sequence[str], rows: Sequence[Sequence[object]], out: Console) -> None:
+    from rich.table import Column, Table
+
+    table = Table(*(Column(title, overflow="fold") for title in titles), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    (out if out.is_terminal else Console(file=out.file, width=1000, markup=False, emoji=False)).print(table)
+
+
+def _with_state(status: "Status") -> str:
+    return status.verdict if status.verdict.startswith(status.state) else f"{status.state}: {status.verdict}"

@@ -24,7 +24,7 @@ def given(flags: BaseModel | None) -> dict[str, Any]:
     values = {key: getattr(flags, key) for key in flags.model_fields_set} if flags else {}
     for key in filter(_is_mapping, values):
         if not all("=" in pair for pair in values[key]):
-            raise InputError(f"--{key} takes NAME=VALUE")
+            raise InputError(f"--{key.replace('_', '-')} takes NAME=VALUE")
         values[key] = dict(pair.split("=", 1) for pair in values[key])
     return values
 
@@ -50,7 +50,9 @@ if TYPE_CHECKING:
     JobFlags = BaseModel | None
     SourceFlags = BaseModel | None
     PlaceFlags = BaseModel | None
+    PlacementFlags = BaseModel | None
 else:
     JobFlags = _flags(Job.model_fields)
     SourceFlags = _flags({"dataset", "prompt", "response", "system", "encoding", "skip_bad_rows"})
-    PlaceFlags = _flags({"store", "target", "context", "namespace"})
+    PlaceFlags = _flags({"store", "target", "context", "namespace", "store_secret"})
+    PlacementFlags = _flags(Placement.model_fields.keys() - {"name", "configmap_name", "retries"})

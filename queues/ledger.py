@@ -1,0 +1,146 @@
+"""What live ClusterQueues hold and use, whoever made them: whether a job can ever fit, and how many GPUs are free."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from queues.accelerators import CARD_RESOURCES
+from queues.resources import in_words, quantity
+
+Object = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class PodSet:
+    """Like pods, which Kueue places in one flavor."""
+
+    requests: Mapping[str, Decimal]
+    """Of all its pods together."""
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Never:
+    resource: str
+    wanted: Decimal
+    most: Decimal
+    holder: str = field(default="the queue", compare=False)
+
+    def __str__(self) -> str:
+        wanted = in_words(self.resource, self.wanted)
+        if self.resource in CARD_RESOURCES:
+            fix = f"Ask for at most {self.most:f} workers" if self.most else "Choose another queue or pool"
+            return f"can never start: needs {wanted}, {self.holder} has {self.most:f}. {fix}, or have the quota raised"
+        return (
+            f"can never start: needs {wanted} with its head and submitter, {self.holder} has "
+            f"{in_words(self.resource, self.most)}, {in_words(self.resource, self.wanted - self.most)} short. "
+            "Ask for less, or have the quota raised"
+        )
+
+
+@dataclass(frozen=True)
+class QueueUse:
+    """In GPUs."""
+
+    name: str
+    quota: int
+    used: int
+    borrowed: int
+    """The part of `used` that other teams can take back."""
+    free: int
+    """What is left of its own quota. It takes back any of that which another team has borrowed."""
+    waiting: int
+    """Jobs."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    cluster_queues: Sequence[Object]
+    flavors: Sequence[Object] = ()
+    cohorts: Sequence[Object] = ()
+
+    def queue(self, name: str) -> Object | None:
+        return _named(self.cluster_queues, name)
+
+    def never(self, name: str, pod_sets: Sequence[PodSet]) -> Never | None:
+        """What these pods would lack even in an empty cluster. Where that is unsure, Kueue has the last word."""
+        queue = self.queue(name)
+        if queue is None or self._cohort(queue).get("spec", {}).get("parentName"):
+            return None
+        wanted: dict[tuple[str, frozenset[str]], Decimal] = defaultdict(Decimal)
+        for pods in pod_sets:
+            for resource, amount in pods.requests.items():
+                flavors = frozenset(f for f, r in _quotas(queue) if r == resource and self._matches(f, pods))
+                wanted[resource, flavors] += amount
+        for (resource, flavors), amount in sorted(wanted.items(), key=lambda item: item[0][0] not in CARD_RESOURCES):
+            most = sum((self._most(queue, flavor, resource) for flavor in flavors), Decimal(0))
+            if amount > most:
+                shared = most > sum(_nominal(queue, flavor, resource) for flavor in flavors)
+                return Never(resource, amount, most, "the cohort" if shared else "the queue")
+        return None
+
+    def use(self, local_queue: Object) -> QueueUse | None:
+        queue = self.queue(local_queue["spec"]["clusterQueue"])
+        if queue is None:
+            return None
+        status = queue.get("status", {})
+        held = {
+            (flavor["name"], resource["name"]): quantity(resource.get("total", 0))
+            for flavor in status.get("flavorsReservation", [])
+            for resource in flavor["resources"]
+        }
+        pairs = [
+            (int(_nominal(queue, *key)), int(held.get(key, 0))) for key in _quotas(queue) if key[1] in CARD_RESOURCES
+        ]
+        return QueueUse(
+            local_queue["metadata"]["name"],
+            quota=sum(quota for quota, _ in pairs),
+            used=sum(used for _, used in pairs),
+            borrowed=sum(max(0, used - quota) for quota, used in pairs),
+            free=sum(max(0, quota - used) for quota, used in pairs),
+            waiting=status.get("pendingWorkloads", 0),
+        )
+
+    def peers(self, name: str) -> set[str]:
+        """The ClusterQueues that compete with this one, itself included."""
+        cohort = _cohort_name(self.queue(name) or {"spec": {}})
+        return {name} | {q["metadata"]["name"] for q in self.cluster_queues if cohort and _cohort_name(q) == cohort}
+
+    def _most(self, queue: Object, flavor: str, resource: str) -> Decimal:
+        others = [self.queue(peer) or {} for peer in self.peers(queue["metadata"]["name"])]
+        lent = Decimal(0)
+        for lender in [*others, self._cohort(queue)]:
+            if lender is not queue and (quota := _quotas(lender).get((flavor, resource))):
+                lent += quantity(quota.get("lendingLimit", quota["nominalQuota"]))
+        limit = _quotas(queue)[flavor, resource].get("borrowingLimit")
+        return _nominal(queue, flavor, resource) + (lent if limit is None else min(lent, quantity(limit)))
+
+    def _cohort(self, queue: Object) -> Object:
+        return _named(self.cohorts, _cohort_name(queue)) or {}
+
+    def _matches(self, flavor: str, pods: PodSet) -> bool:
+        labels = (_named(self.flavors, flavor) or {}).get("spec", {}).get("nodeLabels", {})
+        return all(labels.get(key, value) == value for key, value in pods.node_selector.items())
+
+
+def _named(objects: Sequence[Object], name: str | None) -> Object | None:
+    return next((found for found in objects if found["metadata"]["name"] == name), None)
+
+
+def _cohort_name(queue: Object) -> str | None:
+    return queue["spec"].get("cohortName") or queue["spec"].get("cohort")  # v1beta2, v1beta1
+
+
+def _quotas(queue: Object) -> dict[tuple[str, str], Object]:
+    return {
+        (flavor["name"], resource["name"]): resource
+        for group in queue.get("spec", {}).get("resourceGroups", [])
+        for flavor in group["flavors"]
+        for resource in flavor["resources"]
+    }
+
+
+def _nominal(queue: Object, flavor: str, resource: str) -> Decimal:
+    return quantity(_quotas(queue)[flavor, resource]["nominalQuota"])

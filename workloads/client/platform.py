@@ -1,0 +1,32 @@
+"""Finds the cluster that a job's settings lead to."""
+
+from workloads import record
+from workloads.cluster.api import Api
+from workloads.errors import InputError
+from workloads.job.placement import Placement
+from workloads.launchers.rayjob import RayJobLauncher
+from workloads.record import Record
+
+
+def connect(context: str | None = None, namespace: str | None = None) -> Record:
+    """Fetches a platform's record into .tuneyard/, so that later commands in this folder go to that platform."""
+    # A kubeconfig that `pulumi up` left here may be the only one that opens the cluster.
+    own = None if context else record.kubeconfig_in()
+    api = Api(namespace or Placement().namespace, context, own)
+    published = api.get("ConfigMap", record.CONFIGMAP)
+    if published is None:
+        raise InputError(
+            f"context {api.context} has no platform in namespace {api.namespace}: there is no ConfigMap "
+            f"{record.CONFIGMAP}. Check --context and --namespace. Without a platform, submit takes --target rayjob."
+        )
+    found = Record.from_configmap(published).model_copy(update={"context": api.context})
+    record.save(found, kubeconfig=own.read_text() if own else None)
+    return found
+
+
+def launcher_for(placement: Placement, recorded: Record | None) -> RayJobLauncher:
+    """The record and its kubeconfig hold only for the recorded cluster, and not for another that `context` names."""
+    if recorded and placement.context != recorded.context:
+        recorded = None
+    api = Api(placement.namespace, placement.context, record.kubeconfig_in() if recorded else None)
+    return RayJobLauncher(api, recorded, placement.store_secret)

@@ -1,0 +1,84 @@
+"""What must go with a job that leaves this machine: its requirements, its secrets and its local data."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from workloads import hub
+from workloads.data import sources
+from workloads.data.layout import INFO
+from workloads.job import Job
+from workloads.storage.runs import RunFolder
+
+log = logging.getLogger(__name__)
+
+SECRET_NAME = re.compile(r"(?i)(^|_)(TOKEN|SECRET|PASSWORD|KEY|CONNECTION_STRING)$")
+_S3_VARIABLES = re.compile(r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION)")
+_AZURE_VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
+
+
+def requirements() -> tuple[str, ...]:
+    lines = Path(__file__).with_name("requirements.txt").read_text().splitlines()
+    return tuple(line for line in lines if line and not line.startswith("#"))
+
+
+def hub_token(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
+    """A saved login travels only with a job that will ask the hub."""
+    token = environ.get("HF_TOKEN")
+    locations = [location for location in (job.data, job.eval_data) if location and not sources.is_local(location)]
+    asks_hub = not hub.is_folder(job.model) or any(re.match(r"hf://|[^:]*/[^:]*$", each) for each in locations)
+    if not token and asks_hub and job.target != "local":
+        from huggingface_hub import constants
+
+        saved = Path(constants.HF_TOKEN_PATH)
+        token = saved.read_text().strip() if saved.is_file() else None
+    return {"HF_TOKEN": token} if token else {}
+
+
+def store_keys(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
+    """The keys with which this machine opens the job's stores, for pods that have no Secret for them."""
+    if job.store_secret or job.target == "local":
+        return {}
+    urls = [urlsplit(location) for location in (job.store, job.data, job.eval_data) if location]
+    keys = {}
+    if any(url.scheme == "s3" for url in urls) and environ.get("AWS_ACCESS_KEY_ID"):
+        keys = {name: value for name, value in environ.items() if _S3_VARIABLES.fullmatch(name)}
+    accounts = [str(url.hostname).partition(".")[0] for url in urls if url.scheme == "azure"]
+    if any(re.search(rf"[=/]{re.escape(account)}\b", environ.get(_AZURE_VARIABLE, "")) for account in accounts):
+        keys[_AZURE_VARIABLE] = environ[_AZURE_VARIABLE]
+    return keys
+
+
+def local_data(job: Job) -> dict[str, Path]:
+    """By key, the data that pods could not see."""
+    given = {key: getattr(job, key) for key in ("data", "eval_data") if job.target != "local"}
+    return {key: Path(path).expanduser() for key, path in given.items() if path and sources.is_local(path)}
+
+
+def staged_urls(job: Job) -> dict[str, str]:
+    """Where `stage` puts it."""
+    return {
+        key: "/".join(filter(None, [f"{str(job.store).rstrip('/')}/runs/{job.name}/{key}", _single_name(path)]))
+        for key, path in local_data(job).items()
+    }
+
+
+def stage(job: Job, run: RunFolder) -> None:
+    """Copies only the files that the job reads, so that nothing else in their folder leaves this machine."""
+    for key, path in local_data(job).items():
+        root = path if path.is_dir() else path.parent
+        files = {_single_name(path): path}
+        if not _single_name(path):
+            files = {file.relative_to(root).as_posix(): file for file in sources.files_of(path, job)}
+        megabytes = sum(file.stat().st_size for file in files.values()) / 1e6
+        log.info("Copying %s to the store (%.1f MB)", path, megabytes)
+        run.store.remove(run.key(key))
+        for name, file in files.items():
+            run.store.write(run.key(f"{key}/{name}"), file)
+
+
+def _single_name(path: Path) -> str:
+    """A lone file's name, as one that any URL can hold. Empty for what is read as a folder."""
+    return "" if path.is_dir() or path.name == INFO else re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII)

@@ -1,0 +1,56 @@
+"""A job whose store only its pods can read, such as a volume that is not mounted here. Its log stands in."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from workloads.client.run import POLL_REMOTE, Run
+from workloads.client.status import Status
+from workloads.errors import InputError
+from workloads.launchers.task import Launcher, State
+from workloads.storage.results import ADAPTERS
+from workloads.verify import Verified
+
+_PROGRESS = re.compile(r"step [\d,]+ of [\d,]+, loss .* left")
+_LOSSES = re.compile(r"held-out loss ([\d.]+) before, ([\d.]+) after")
+
+
+class UnseenRun(Run):
+    """The job verifies its own adapter before it succeeds. Only the second look, from here, is missing."""
+
+    def __init__(self, name: str, launcher: Launcher, store_url: str) -> None:
+        self.name = name
+        self._launcher, self._store_url = launcher, store_url.rstrip("/")
+        self._poll_seconds = POLL_REMOTE
+
+    def status(self) -> Status:
+        task = self._launcher.status(self.name)
+        if task is None:
+            raise InputError(
+                f"{self.name} is not on {self._launcher.where}, and {self._store_url} is not mounted here."
+            )
+        failed = task.state in (State.FAILED, State.CANCELLED) or task.stuck
+        status = Status(self.name, task.state, task.verdict, task.created, exit_status=int(failed))
+        log = "\n".join(self.logs()) if task.state is State.RUNNING or task.state.final else ""
+        if task.state is State.RUNNING and (progress := _PROGRESS.findall(log)):
+            return dataclasses.replace(status, verdict=f"training: {progress[-1]}")
+        if task.state.final and (losses := _LOSSES.search(log)):
+            return dataclasses.replace(
+                status,
+                verdict=task.verdict if failed else "trained, verified and published",
+                adapter=f"{self._store_url}/{ADAPTERS}/{self.name}",
+                eval_loss={"before": float(losses[1]), "after": float(losses[2])},
+            )
+        return status
+
+    def logs(self, *, follow: bool = False) -> Iterator[str]:
+        return self._launcher.logs(self.name, follow=follow)
+
+    def verify(self, *, model: str | None = None, deep: bool = False) -> Verified:
+        raise InputError(f"{self._store_url} is not mounted here. Verify {self.name} where it is, as in a workbench.")
+
+    def _confirmed(self, status: Status) -> Status:
+        return status
+
+    def _record_end(self) -> None:
+        """The launcher's account is the only one."""

@@ -1,0 +1,249 @@
+"""The Kubernetes API as plain dictionaries, with a timeout on every request and one policy for retries."""
+
+import functools
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
+
+from workloads.errors import InputError, UnavailableError, did_you_mean
+
+Object = dict[str, Any]
+
+# In seconds. A dropped connection gives no sign, so only a timeout ends the wait for its answer.
+CONNECT_TIMEOUT, READ_TIMEOUT, PATIENCE = 5.0, 15.0, 20.0
+
+
+class Kind(NamedTuple):
+    group: str
+    plural: str
+    namespaced: bool = True
+
+
+KUEUE = "kueue.x-k8s.io"
+KINDS = {
+    "ConfigMap": Kind("", "configmaps"),
+    "Event": Kind("", "events"),
+    "Node": Kind("", "nodes", namespaced=False),
+    "PersistentVolumeClaim": Kind("", "persistentvolumeclaims"),
+    "Pod": Kind("", "pods"),
+    "ResourceQuota": Kind("", "resourcequotas"),
+    "Secret": Kind("", "secrets"),
+    "ServiceAccount": Kind("", "serviceaccounts"),
+    "NetworkPolicy": Kind("networking.k8s.io", "networkpolicies"),
+    "SelfSubjectAccessReview": Kind("authorization.k8s.io", "selfsubjectaccessreviews", namespaced=False),
+    "RayJob": Kind("ray.io", "rayjobs"),
+    "LocalQueue": Kind(KUEUE, "localqueues"),
+    "Workload": Kind(KUEUE, "workloads"),
+    "ClusterQueue": Kind(KUEUE, "clusterqueues", namespaced=False),
+    "Cohort": Kind(KUEUE, "cohorts", namespaced=False),
+    "ResourceFlavor": Kind(KUEUE, "resourceflavors", namespaced=False),
+    "WorkloadPriorityClass": Kind(KUEUE, "workloadpriorityclasses", namespaced=False),
+}
+
+
+class NoClusterError(InputError):
+    """This machine has no kubeconfig that names a cluster."""
+
+
+class RefusedError(InputError):
+    """The API server understood the request, and said no."""
+
+    def __init__(self, status: int, message: str, repeated: bool) -> None:
+        super().__init__(message)
+        self.status = status
+        self.repeated = repeated
+        """Whether an earlier attempt, whose answer was lost, may have been carried out."""
+
+
+class Api:
+    """One namespace of one cluster. Nothing is read or contacted before the first request."""
+
+    def __init__(self, namespace: str, context: str | None = None, kubeconfig: Path | Object | None = None) -> None:
+        self.namespace = namespace
+        self.patience = PATIENCE
+        """For how many seconds a request is repeated while the server is out of reach."""
+        self.warnings: list[str] = []
+        self._context, self._kubeconfig = context, kubeconfig
+
+    @property
+    def context(self) -> str:
+        return self._connection.context
+
+    @property
+    def settings(self) -> Any:
+        """The Kubernetes client's configuration, for a connection that is no plain request."""
+        return self._connection.settings
+
+    @functools.cached_property
+    def groups(self) -> dict[str, str]:
+        """The preferred version of each API group that the cluster serves."""
+        listed = json.loads(self.request("GET", "/apis"))["groups"]
+        return {"": "v1"} | {group["name"]: group["preferredVersion"]["version"] for group in listed}
+
+    def get(self, kind: str, name: str) -> Object | None:
+        try:
+            return json.loads(self.request("GET", self._path(kind, name)))
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    def lacks(self, kind: str, name: str) -> bool:
+        """Whether the object is known to be missing: the user may not be allowed to look."""
+        try:
+            return self.get(kind, name) is None
+        except RefusedError as error:
+            if error.status == 403:
+                return False
+            raise
+
+    def visible(self, kind: str, **selectors: str) -> list[Object] | None:
+        """The objects of a kind, or None if the cluster has no such kind or the user may not list it."""
+        try:
+            return json.loads(self.request("GET", self._path(kind), selectors))["items"]
+        except RefusedError as error:
+            if error.status in (403, 404):
+                return None
+            raise
+
+    def create(self, manifest: Object, *, dry_run: bool = False) -> Object:
+        kind, query = manifest["kind"], {"dryRun": "All"} if dry_run else {}
+        try:
+            return json.loads(self.request("POST", self._path(kind), query, manifest))
+        except RefusedError as error:
+            if error.status == 409 and error.repeated:
+                return manifest if kind == "Secret" else self.get(kind, manifest["metadata"]["name"]) or manifest
+            raise
+
+    def delete(self, kind: str, name: str) -> None:
+        """The object stays, marked as deleted, until all that it owns is gone."""
+        policy = "Foreground" if KINDS[kind].group == "ray.io" else "Background"
+        try:
+            self.request("DELETE", self._path(kind, name), {"propagationPolicy": policy})
+        except RefusedError as error:
+            if error.status != 404:
+                raise
+
+    def log(self, pod: str, **options: str) -> str:
+        """Empty while the pod has no log, or the user may not read it."""
+        try:
+            return self.request("GET", f"{self._path('Pod', pod)}/log", options).decode(errors="replace")
+        except RefusedError as error:
+            if error.status == 401:
+                raise
+            return ""
+
+    def allows(self, verb: str, kind: str) -> bool:
+        asked = {"namespace": self.namespace, "verb": verb, "group": KINDS[kind].group, "resource": KINDS[kind].plural}
+        review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview"}
+        return bool(self.create(review | {"spec": {"resourceAttributes": asked}})["status"]["allowed"])
+
+    def _path(self, kind: str, name: str = "") -> str:
+        group, plural, namespaced = KINDS[kind]
+        version = self.groups.get(group, "v1") if group == KUEUE else "v1"
+        root = f"/apis/{group}/{version}" if group else "/api/v1"
+        scope = f"/namespaces/{quote(self.namespace, safe='')}" if namespaced else ""
+        return f"{root}{scope}/{plural}/{quote(name, safe='')}".rstrip("/")
+
+    @functools.cached_property
+    def _connection(self) -> "_Connection":
+        return _connect(self._kubeconfig, self._context)
+
+    def request(self, method: str, path: str, query: dict[str, str] | None = None, body: Object | None = None) -> bytes:
+        """The answer's body. A PATCH is a server-side apply."""
+        import urllib3
+
+        context, settings, pool = self._connection
+        url = f"{settings.host}{path}?{urlencode(query or {})}"
+        timeout = urllib3.Timeout(connect=CONNECT_TIMEOUT, read=READ_TIMEOUT if self.patience else CONNECT_TIMEOUT)
+        give_up, repeated = time.monotonic() + self.patience, False
+        while True:
+            # Asked for each time, since a token can expire during a long wait.
+            headers = {auth["key"]: auth["value"] for auth in settings.auth_settings().values()}
+            if method == "PATCH":
+                headers["Content-Type"] = "application/apply-patch+yaml"
+            try:
+                answer = pool.request(method, url, json=body, headers=headers, timeout=timeout, retries=False)
+            except urllib3.exceptions.HTTPError as error:
+                if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                    raise InputError(
+                        f"the certificate of {settings.host} is not the one that context {context} trusts. "
+                        "If the cluster was rebuilt, fetch its kubeconfig again."
+                    ) from error
+                cause = "no answer" if "timed out" in str(error) else str(error).rpartition(": ")[2]
+            else:
+                self.warnings += [warning.partition(" - ")[2] for warning in answer.headers.getlist("Warning")]
+                if answer.status < 300:
+                    return answer.data
+                cause = _message(answer.data) or f"HTTP {answer.status}"
+                if answer.status == 401:
+                    cause = f"the cluster does not accept the login of context {context}. Sign in again."
+                if answer.status < 500 and answer.status != 429:
+                    raise RefusedError(answer.status, cause, repeated)
+            if time.monotonic() >= give_up:
+                raise UnavailableError(f"cannot reach the cluster of context {context} at {settings.host}: {cause}")
+            repeated = True
+            time.sleep(1)
+
+
+class _Connection(NamedTuple):
+    context: str
+    settings: Any
+    pool: Any
+
+
+def _connect(kubeconfig: Path | Object | None, context: str | None) -> _Connection:
+    if isinstance(kubeconfig, dict):
+        return _connect_with(kubeconfig, context)
+    files = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+    has_file = any(path.is_file() and path.stat().st_size for path in map(_expanded, files.split(os.pathsep)))
+    in_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not (context or kubeconfig or "KUBECONFIG" in os.environ)
+    if not has_file and not in_pod:
+        raise NoClusterError(f"there is no kubeconfig at {files}. Fetch the cluster's, or set KUBECONFIG.")
+
+    import yaml
+    from kubernetes import config  # half a second, which a dry run without a cluster saves
+    from kubernetes.client import Configuration, rest
+
+    settings = Configuration()
+    try:
+        if has_file:
+            known = [entry["name"] for entry in config.kube_config.KubeConfigMerger(files).config["contexts"].value]
+            if context and context not in known:
+                raise InputError(f'{files} has no context "{context}"{did_you_mean(context, known)}')
+            context = context or config.list_kube_config_contexts(files)[1]["name"]
+            config.load_kube_config(files, context, settings, persist_config=False)
+        else:
+            config.load_incluster_config(settings)
+    except (config.ConfigException, yaml.YAMLError, OSError, TypeError, AttributeError) as error:
+        # A parser's message would quote the file, keys and all.
+        cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else str(error)
+        raise NoClusterError(f"cannot use the kubeconfig {files}: {cause}") from None
+    return _Connection(context or "in-cluster", settings, rest.RESTClientObject(settings).pool_manager)
+
+
+def _connect_with(kubeconfig: Object, context: str | None) -> _Connection:
+    """For a kubeconfig that is in no file."""
+    from kubernetes import config
+    from kubernetes.client import Configuration, rest
+
+    settings = Configuration()
+    try:
+        config.load_kube_config_from_dict(kubeconfig, context, settings, persist_config=False)
+    except config.ConfigException as error:
+        raise NoClusterError(f"cannot use the platform's kubeconfig: {error}") from None
+    return _Connection(context or kubeconfig["current-context"], settings, rest.RESTClientObject(settings).pool_manager)
+
+
+def _expanded(path: str) -> Path:
+    return Path(path).expanduser()
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return ""

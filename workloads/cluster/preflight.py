@@ -1,0 +1,118 @@
+"""What is asked of a cluster before anything is created in it. What the user may not read is passed over."""
+
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+
+from queues.ledger import Ledger, Never, PodSet
+from queues.resources import in_words, quantity
+from queues.verdicts import condition
+from workloads.cluster.api import KINDS, KUEUE, Api
+from workloads.cluster.layout import Layout, Site, allocatable, matching_nodes
+from workloads.cluster.pods import claims
+from workloads.errors import did_you_mean
+from workloads.job.placement import Placement
+
+NO_QUEUE = "none"
+
+
+def read_ledger(api: Api) -> Ledger:
+    return Ledger(*(api.visible(kind) or [] for kind in ("ClusterQueue", "ResourceFlavor", "Cohort")))
+
+
+def permission_faults(api: Api, created: Sequence[str]) -> Iterator[str]:
+    """`created` are the kinds that the job consists of."""
+    needed = [(verb, kind) for kind in created for verb in ("create", "delete")] + [
+        ("get", created[-1]),
+        ("list", "Pod"),
+    ]
+    if denied := [(verb, kind) for verb, kind in needed if not api.allows(verb, kind)]:
+        listed = ", ".join(f"{verb} {KINDS[kind].plural}" for verb, kind in denied)
+        only_policy = all(kind == "NetworkPolicy" for _, kind in denied)
+        way_round = ", or set network_policy to false and leave Ray's ports open to other pods" if only_policy else ""
+        fix = f"Check the namespace, or ask for these rights{way_round}"
+        yield f"you may not {listed} in namespace {api.namespace}. {fix}"
+
+
+def reference_faults(api: Api, placement: Placement) -> Iterator[str]:
+    named = [
+        ("ServiceAccount", placement.service_account, "service_account"),
+        ("Secret", placement.store_secret, "store_secret"),
+        ("Secret", placement.pull_secret, "pull_secret"),
+        *(("Secret", name, "env_secrets") for name in placement.env_secrets),
+        *(("PersistentVolumeClaim", claim, "the pvc:// URL or volumes") for claim in claims(placement)),
+    ]
+    for kind, name, key in named:
+        if name and api.lacks(kind, name):
+            yield f'namespace {api.namespace} has no {kind} "{name}". Create it, or correct {key}'
+
+
+def queue_faults(api: Api, placement: Placement, pod_sets: Sequence[PodSet]) -> Iterator[str]:
+    if placement.queue == NO_QUEUE:
+        if placement.priority:
+            yield "priority orders jobs in a queue, and queue is none. Leave one of them out"
+        return
+    if KUEUE not in api.groups:
+        yield "this cluster has no Kueue. Install it, or set queue to none to run without one"
+        return
+    if placement.priority and api.lacks("WorkloadPriorityClass", placement.priority):
+        known = ", ".join(each["metadata"]["name"] for each in api.visible("WorkloadPriorityClass") or [])
+        yield f'there is no priority "{placement.priority}" (there are: {known or "none"})'
+    local = api.visible("LocalQueue")
+    queues = {queue["metadata"]["name"]: queue["spec"]["clusterQueue"] for queue in local or []}
+    if placement.queue in queues:
+        if never := read_ledger(api).never(queues[placement.queue], pod_sets):
+            yield str(never)
+    elif local is not None:
+        choice = f"Set queue to one of: {', '.join(queues)}" if queues else "Create one, or set queue to none"
+        hint = did_you_mean(placement.queue, queues) or "."
+        yield f'namespace {api.namespace} has no queue "{placement.queue}"{hint} {choice}'
+
+
+def namespace_quota_faults(api: Api, pod_sets: Sequence[PodSet]) -> Iterator[str]:
+    for quota in api.visible("ResourceQuota") or []:
+        for key, most in quota["spec"].get("hard", {}).items():
+            resource = key.removeprefix("requests.")
+            wanted = Decimal(sum(pods.requests.get(resource, 0) for pods in pod_sets))
+            if wanted > quantity(most) and not (quota["spec"].get("scopes") or quota["spec"].get("scopeSelector")):
+                yield str(Never(resource, wanted, quantity(most), f"ResourceQuota {quota['metadata']['name']}"))
+
+
+def node_faults(layout: Layout, site: Site) -> Iterator[str]:
+    """Kueue counts quota, not nodes: it would admit a pod that no node can hold."""
+    pods, pool = layout.training, layout.pool
+    resource = pods.accelerator.resource
+    if pool:
+        shapes, where = [(pool.room, pool.gpus)], f"a node of pool {pool.name}"
+    else:
+        shapes = [allocatable(node, resource) for node in matching_nodes(site, pods.node_selector)]
+        # Where no GPU node is up, an autoscaler may yet bring one of any size.
+        shapes, where = [shape for shape in shapes if shape[1]], "the largest node"
+    if not shapes:
+        return
+    room, gpus = max(shapes, key=lambda shape: (shape[1], shape[0].memory_mib))
+    if resource and pods.workers > gpus:
+        fix = f"Set workers_per_node to at most {gpus}" if gpus else "Choose another pool, or accelerator none"
+        yield f"can never start: a pod needs {in_words(resource, pods.workers)}, and {where} has {gpus}. {fix}"
+    elif not room.holds(pods.size):
+        yield f"can never start: a pod needs {pods.size}, and {where} has {room}. Lower cpu or memory"
+
+
+def pool_faults(layout: Layout) -> Iterator[str]:
+    wanted = sum(pods.count * pods.workers for pods in layout.workers)
+    if layout.pool and layout.pool.gpus and layout.training.cards and wanted > layout.pool.total_gpus:
+        resource = layout.training.accelerator.resource or ""
+        yield str(Never(resource, Decimal(wanted), Decimal(layout.pool.total_gpus), f"pool {layout.pool.name}"))
+
+
+def warnings(api: Api, placement: Placement, layout: Layout) -> Iterator[str]:
+    if placement.requirements and not placement.install:
+        yield "requirements are not installed, since install is false"
+    if not placement.network_policy:
+        yield "without a NetworkPolicy, any pod of the cluster can run code as this job"
+    for claim in api.visible("PersistentVolumeClaim") or [] if layout.workers else []:
+        name, modes = claim["metadata"]["name"], claim["spec"].get("accessModes", [])
+        if name in claims(placement) and not any(mode.endswith("Many") for mode in modes):
+            yield f"claim {name} is {modes[0]}: pods on a second node will not start. Use ReadWriteMany, or 0 workers"
+    for queue in api.visible("LocalQueue") or [] if placement.queue != NO_QUEUE else []:
+        if queue["metadata"]["name"] == placement.queue and condition(queue, "Active").get("status") == "False":
+            yield f"queue {placement.queue} admits nothing for now: {condition(queue, 'Active')['message']}"

@@ -1,0 +1,68 @@
+"""What a cluster shows of one job at one moment. Each part is fetched when a verdict first needs it."""
+
+import re
+from functools import cached_property
+
+from queues.ledger import Ledger
+from workloads.cluster.api import Api, Object
+from workloads.cluster.pods import JOB_LABEL
+from workloads.cluster.preflight import read_ledger
+
+
+class Sight:
+    def __init__(self, api: Api, job: Object) -> None:
+        self._api, self._job = api, job["metadata"]
+
+    @cached_property
+    def workloads(self) -> list[Object]:
+        return self._api.visible("Workload") or []
+
+    @cached_property
+    def workload(self) -> Object | None:
+        selector = f"kueue.x-k8s.io/job-uid={self._job['uid']}"
+        return next(iter(self._api.visible("Workload", labelSelector=selector) or []), None)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return read_ledger(self._api)
+
+    def cluster_queue(self, workload: Object) -> str:
+        named = self._api.visible("LocalQueue", fieldSelector=f"metadata.name={workload['spec'].get('queueName')}")
+        return named[0]["spec"]["clusterQueue"] if named else ""
+
+    @cached_property
+    def pods(self) -> list[Object]:
+        """Oldest first, without those that are being deleted."""
+        found = self._api.visible("Pod", labelSelector=f"{JOB_LABEL}={self._job['name']}") or []
+        living = [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
+        return sorted(living, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+    @cached_property
+    def nodes(self) -> list[Object] | None:
+        return self._api.visible("Node")
+
+    @cached_property
+    def events(self) -> list[Object]:
+        """Oldest first. Events carry no labels, so the job's are told by the names that KubeRay generates."""
+        ours = re.compile(rf"{re.escape(self._job['name'])}(-[a-z0-9]{{5}}(-(head|workers|rest).*)?)?")
+        found = [
+            event
+            for event in self._api.visible("Event") or []
+            if ours.fullmatch(event["involvedObject"].get("name", ""))
+            and event["metadata"]["creationTimestamp"] >= self._job["creationTimestamp"]
+        ]
+        # A name ends with the event's time in nanoseconds, which orders the events of one second.
+        return sorted(
+            found,
+            key=lambda e: (e.get("lastTimestamp") or e["metadata"]["creationTimestamp"], e["metadata"]["name"][-16:]),
+        )
+
+    @property
+    def submitter(self) -> str | None:
+        """The pod whose log is the command's."""
+        names = [pod["metadata"]["name"] for pod in self.pods if "job-name" in pod["metadata"]["labels"]]
+        return names[-1] if names else None
+
+    @cached_property
+    def log_tail(self) -> list[str]:
+        return self._api.log(self.submitter, tailLines="60").splitlines() if self.submitter else []

@@ -1,0 +1,142 @@
+"""What holds up an admitted job's pods, as one sentence with the fix. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from queues.accelerators import CARD_RESOURCES
+from queues.resources import in_words, quantity
+from queues.verdicts import condition
+from workloads.cluster.api import Object
+from workloads.cluster.boot import WORKING_IMAGE
+from workloads.cluster.pods import PREPARE
+
+# The kubelet has by then tried three times, and pip tries each download nine times.
+HOPELESS_RESTARTS = 2
+_PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_PULL_FIX = "Check the image's name, and pull_secret"
+
+
+@dataclass(frozen=True)
+class Holdup:
+    text: str
+    placed: bool = True
+    """Whether every pod has a node."""
+    hopeless: bool = False
+    """Whether another attempt would end the same way."""
+
+
+def fault(pods: Sequence[Object], events: Sequence[Object]) -> Holdup | None:
+    """What has gone wrong in a container, if anything has."""
+    found = [f for pod in pods for status in _statuses(pod) if (f := _container_fault(pod, status, events))]
+    return max(found, key=lambda holdup: holdup.hopeless, default=None)
+
+
+def holdup(pods: Sequence[Object], events: Sequence[Object], nodes: Sequence[Object] | None, installs: bool) -> Holdup:
+    """Why pods with no fault are not all ready. `events` are the job's, oldest first."""
+    refusals = [event for event in events if event["reason"].startswith(("FailedToCreate", "FailedCreate"))]
+    if refusals and not any(event["reason"].startswith("Created") for event in events[events.index(refusals[-1]) :]):
+        why = refusals[-1]["message"].rpartition("forbidden: ")[2]
+        return Holdup(f"admitted, but the cluster refuses its pods: {why}", placed=False)
+    if not pods:
+        return Holdup("admitted, waiting for its pods to be created", placed=False)
+    for pod in pods:
+        if not pod["spec"].get("nodeName"):
+            return Holdup(f"admitted, {_unscheduled(pod, events, nodes)}", placed=False)
+    for pod in pods:
+        last = (_about(pod, events) or [{}])[-1]
+        if last.get("reason") == "Pulling":
+            return Holdup(f"starting: pulling {pod['spec']['containers'][0]['image']} on {pod['spec']['nodeName']}")
+        if last.get("reason") in ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"):
+            return Holdup(f"starting: {pod['spec']['nodeName']} cannot set up its pod yet ({last['message']})")
+    preparing = [p for p in pods if any(s["name"] == PREPARE and "running" in s["state"] for s in _statuses(p))]
+    if preparing and installs:
+        return Holdup(f"starting: installing requirements in {len(preparing)} of {len(pods)} pods")
+    ready = sum(condition(pod, "Ready").get("status") == "True" for pod in pods)
+    return Holdup(f"starting Ray: {ready} of {len(pods)} pods are ready")
+
+
+def last_trouble(events: Sequence[Object]) -> str:
+    """What held up pods that are gone by now. The cluster keeps events for about an hour."""
+    if pull := _pull_error(events):
+        return f"{pull}. {_PULL_FIX}"
+    warnings = [event for event in events if event.get("type") == "Warning" and event["reason"] != "Unhealthy"]
+    return warnings[-1]["message"].partition(" preemption:")[0].rstrip(".") if warnings else ""
+
+
+def _container_fault(pod: Object, status: Object, events: Sequence[Object]) -> Holdup | None:
+    waiting = status["state"].get("waiting", {})
+    image = pod["spec"]["containers"][0]["image"]
+    if waiting.get("reason") in _PULL_FAULTS:
+        error = _pull_error(_about(pod, events)) or f"cannot pull the image {image}: {waiting.get('message')}"
+        return Holdup(f"{error}. {_PULL_FIX}", hopeless=waiting["reason"] == "InvalidImageName")
+    if waiting.get("reason") == "CreateContainerConfigError":
+        return Holdup(f"cannot start its pods: {waiting.get('message')}")
+    ended = status["state"].get("terminated") or (waiting and status.get("lastState", {}).get("terminated")) or {}
+    role = pod["metadata"].get("labels", {}).get("ray.io/node-type", "submitter")
+    if "OOMKilled" in (ended.get("reason"), status.get("lastState", {}).get("terminated", {}).get("reason")):
+        limit = pod["spec"]["containers"][0].get("resources", {}).get("limits", {}).get("memory", "its memory")
+        key = "head_memory" if role == "head" and not _cards(pod) else "memory"
+        return Holdup(f"its {role} ran out of memory at {limit}. Raise {key}", hopeless=role != "submitter")
+    if not ended.get("exitCode") or role == "submitter":
+        return None
+    said = (ended.get("message", "").strip().splitlines() or [f"status {ended['exitCode']}"])[-1]
+    hopeless = status["name"] == PREPARE and status["restartCount"] >= HOPELESS_RESTARTS
+    if "ray: command not found" in said or ended.get("reason") == "StartError":
+        user = pod["spec"].get("securityContext", {}).get("runAsUser", "that the cluster assigned")
+        return Holdup(
+            f"the image {image} has no python and ray that user id {user} can run ({said.rpartition('exec: ')[2]}). "
+            "Stock Ray images keep them in a home folder that only id 1000 may enter: set run_as_user to 1000, or use "
+            f"an image made for any id, such as quay.io/modh/ray. With id 1000, {WORKING_IMAGE} works",
+            hopeless=hopeless,
+        )
+    return Holdup(said if status["name"] == PREPARE else f"its {role} stopped: {said}", hopeless=hopeless)
+
+
+def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object] | None) -> str:
+    said = condition(pod, "PodScheduled").get("message", "").partition(" preemption:")[0].partition(" no new claims")[0]
+    scaling = [event for event in _about(pod, events) if "ScaleUp" in event["reason"]]
+    if scaling and scaling[-1]["reason"] == "TriggeredScaleUp":
+        return "waiting for a node to start: the autoscaler has asked for one"
+    if scaling:
+        return f"but the autoscaler brings no node: {scaling[-1]['message']}. Check the pool's maximum and cloud quota"
+    if "PersistentVolumeClaim" in said:
+        return f"waiting for its volume: {said}"
+    selector, cards = pod["spec"].get("nodeSelector", {}), _cards(pod)
+    usable = [
+        node
+        for node in nodes or ()
+        if selector.items() <= node["metadata"].get("labels", {}).items()
+        and condition(node, "Ready").get("status") == "True"
+        and not node["spec"].get("unschedulable")
+    ]
+    if nodes is not None and not usable:
+        wanted = ", ".join(f"{key}={value}" for key, value in selector.items())
+        return f"waiting for a node to start: none{f' with {wanted}' if wanted else ''} is ready"
+    for resource, count in cards.items():
+        most = max((int(quantity(node["status"]["allocatable"].get(resource, 0))) for node in usable), default=count)
+        if most == 0:
+            return "waiting for a node to start, or for its GPU driver: no node offers a GPU yet"
+        if most < count:
+            return f"but a pod needs {in_words(resource, count)}, and the largest node has {most}. Set workers_per_node"
+    return f"waiting for a node with room ({said.rstrip('.')})" if said else "waiting for the scheduler"
+
+
+def _pull_error(events: Sequence[Object]) -> str:
+    failures = [event["message"] for event in events if event.get("message", "").startswith("Failed to pull image")]
+    if not failures:
+        return ""
+    image = failures[-1].split('"')[1]
+    return f"cannot pull the image {image}: " + failures[-1].rpartition(f'{image}": ')[2]
+
+
+def _statuses(pod: Object) -> list[Object]:
+    return pod.get("status", {}).get("initContainerStatuses", []) + pod.get("status", {}).get("containerStatuses", [])
+
+
+def _about(pod: Object, events: Sequence[Object]) -> list[Object]:
+    return [event for event in events if event["involvedObject"].get("name") == pod["metadata"]["name"]]
+
+
+def _cards(pod: Object) -> dict[str, int]:
+    limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
+    return {resource: int(count) for resource, count in limits.items() if resource in CARD_RESOURCES}

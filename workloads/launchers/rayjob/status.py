@@ -1,0 +1,116 @@
+"""Joins a RayJob, its Workload, the queues, its pods and the nodes into one state and one sentence. Pure."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from queues.verdicts import Outlook, condition, explain, is_admitted
+from workloads.cluster import startup
+from workloads.cluster.api import Object
+from workloads.cluster.boot import LAST_WORDS
+from workloads.cluster.sight import Sight
+from workloads.launchers.rayjob.manifests import INSTALLS, QUEUE_LABEL
+from workloads.launchers.task import State
+
+# Kueue makes a Workload within a second, and KubeRay answers as fast.
+UNANSWERED_SECONDS = 60
+_STATES = {
+    Outlook.WAITING: State.QUEUED,
+    Outlook.NEVER: State.QUEUED,
+    Outlook.EVICTED: State.PREEMPTED,
+    Outlook.DEACTIVATED: State.FAILED,
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    state: State
+    verdict: str
+    stuck: bool = False
+    doomed: bool = False
+    """It has failed, yet the cluster would go on holding its quota."""
+
+
+def judge(job: Object, sight: Sight, now: datetime) -> Judgement:
+    status = job.get("status", {})
+    phase, queue = status.get("jobDeploymentStatus", ""), job["metadata"].get("labels", {}).get(QUEUE_LABEL)
+    if phase == "ValidationFailed":
+        return Judgement(State.FAILED, f"KubeRay refuses it: {status.get('message')}", doomed=True)
+    if phase in ("Complete", "Failed"):
+        return _ended(job, sight)
+    if "deletionTimestamp" in job["metadata"]:
+        return Judgement(State.CANCELLED, "deleted; its pods are stopping")
+    workload = sight.workload if queue else None
+    if workload and not is_admitted(workload):
+        verdict = explain(workload, sight.workloads, sight.ledger, sight.cluster_queue(workload))
+        return Judgement(_STATES[verdict.outlook], verdict.text, stuck=verdict.outlook is Outlook.NEVER)
+    unanswered = (now - created(job)).total_seconds() > UNANSWERED_SECONDS
+    if job["spec"].get("suspend") and not workload:
+        if not queue:
+            return Judgement(State.QUEUED, "suspended by hand; set its spec.suspend to false to go on")
+        hint = "; no Workload is to be seen for it. Check that Kueue runs, and manages RayJobs in this namespace"
+        return Judgement(State.QUEUED, f"queued in {queue}{hint if unanswered else ''}")
+    if not status and unanswered:
+        return Judgement(State.ADMITTED, "admitted, but KubeRay has not taken it up. Check that its operator runs")
+    return _under_way(job, sight)
+
+
+def created(job: Object) -> datetime:
+    return datetime.fromisoformat(job["metadata"]["creationTimestamp"])
+
+
+def _under_way(job: Object, sight: Sight) -> Judgement:
+    status = job.get("status", {})
+    phase, failed = status.get("jobDeploymentStatus"), status.get("failed", 0)
+    attempt = f" (attempt {failed + 1} of {job['spec'].get('backoffLimit', 0) + 1})" if failed else ""
+    if phase in ("Retrying", "Suspending"):
+        return Judgement(State.STARTING, f"starting again on new pods{attempt}")
+    pods = [pod for pod in sight.pods if pod["metadata"]["labels"].get("ray.io/is-ray-node")]
+    wanted = 1 + sum(group["replicas"] for group in job["spec"].get("rayClusterSpec", {}).get("workerGroupSpecs", []))
+    ready = [pod for pod in pods if condition(pod, "Ready").get("status") == "True"]
+    started = status.get("jobStatus", "") not in ("", "PENDING")
+    restarted = any(each["restartCount"] for pod in pods for each in pod["status"].get("containerStatuses", []))
+    if started and (status["jobStatus"] != "RUNNING" or (len(ready) >= wanted and not restarted)):
+        return Judgement(State.RUNNING, f"running{attempt}")
+    if fault := startup.fault(sight.pods, sight.events):
+        state = State.FAILED if fault.hopeless else State.STARTING
+        return Judgement(state, fault.text + ("" if fault.hopeless else attempt), doomed=fault.hopeless)
+    if len(ready) >= wanted:
+        waiting = [pod for pod in sight.pods if not pod["spec"].get("nodeName")]
+        if not waiting:
+            return (
+                Judgement(State.RUNNING, f"running{attempt}")
+                if started
+                else Judgement(State.STARTING, f"starting the job{attempt}")
+            )
+        pods = waiting
+    installs = job["metadata"].get("annotations", {}).get(INSTALLS) == "true"
+    holdup = startup.holdup(pods, sight.events, sight.nodes, installs)
+    if started:
+        has_head = any(pod["metadata"]["labels"].get("ray.io/node-type") == "head" for pod in ready)
+        lost = "lost a worker" if has_head else "lost its head"
+        return Judgement(State.STARTING, f"{lost}; {holdup.text.removeprefix('admitted, ')}{attempt}")
+    return Judgement(State.STARTING if holdup.placed else State.ADMITTED, f"{holdup.text}{attempt}")
+
+
+def _ended(job: Object, sight: Sight) -> Judgement:
+    status, spec = job["status"], job["spec"]
+    reason, message = status.get("reason"), status.get("message", "").strip()
+    attempts = f" in {status['failed']} attempts" if status.get("failed", 0) > 1 else ""
+    if status["jobDeploymentStatus"] == "Complete" and status.get("jobStatus") == "SUCCEEDED":
+        return Judgement(State.SUCCEEDED, "succeeded")
+    if reason == "PreRunningDeadlineExceeded":
+        cause = startup.last_trouble(sight.events) or "If nodes or installs are slow, raise startup_minutes"
+        minutes = spec["preRunningDeadlineSeconds"] / 60
+        return Judgement(
+            State.FAILED, f"did not start within {minutes:.3g} minutes{attempts}, and freed its quota: {cause}"
+        )
+    if reason == "DeadlineExceeded":
+        return Judgement(State.FAILED, f"stopped at its limit of {spec['activeDeadlineSeconds'] / 3600:.3g} hours")
+    if "Ray job not found" in message or reason == "JobDeploymentStatusTransitionGracePeriodExceeded":
+        return Judgement(State.FAILED, f"lost its head{attempts}, with no retry left")
+    lines = sight.log_tail
+    last_words = next((line.removeprefix(LAST_WORDS) for line in lines if line.startswith(LAST_WORDS)), None)
+    error = next((line.removeprefix("error: ") for line in reversed(lines) if line.startswith("error: ")), None)
+    if status.get("jobStatus") == "STOPPED":
+        return Judgement(State.FAILED, error or last_words or "its Ray job was stopped. See its log")
+    return Judgement(State.FAILED, error or f"failed{attempts}: {(message.splitlines() or [reason])[0]}")
