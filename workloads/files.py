@@ -1,5 +1,6 @@
 """Reads users' YAML files into pydantic models, and reports every fault at once."""
 
+import re
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -44,18 +45,23 @@ def read_yaml(path: Path) -> dict[str, Any]:
     yaml.Constructor = _AsTyped
     try:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        text = re.sub("\r\n?", "\n", text)
         document = yaml.load(text)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from error
+        line = error.object.count(b"\n", 0, error.start)
+        raise InputError(f"{path}, line {line + 1}: not UTF-8 text. Save the file as UTF-8.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be read") from None
+    except TypeError:  # a mapping as a key, which is how YAML reads {{name}}
+        raise InputError(f"{path} is not valid YAML. Put quotes round text that starts with {{.") from None
     except MarkedYAMLError as error:
         line = error.problem_mark.line
         if isinstance(error, DuplicateKeyError):
-            key = text.splitlines()[line][error.problem_mark.column :].partition(":")[0]
+            key = text.split("\n")[line][error.problem_mark.column :].partition(":")[0]
             raise InputError(f'{path}, line {line + 1}: "{key}" is given twice. Keep one.') from error
-        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Check its indent and quotes."
-        raise InputError(f"{path}, line {line + 1}: not valid YAML ({error.problem}). {hint}") from error
+        raise InputError(f"{path}, line {line + 1}: not valid YAML ({error.problem}). {_fix(error)}") from error
     except YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from error
     if document is None:
@@ -90,6 +96,18 @@ def line_of(document: Any, location: Location) -> str:
     return "" if line is None else f"line {line + 1}: "
 
 
+def _fix(error: MarkedYAMLError) -> str:
+    if "'\\t'" in str(error.problem):
+        return "Indent with spaces, not tabs."
+    if "escape" in str(error.problem):
+        return "Put text with backslashes in single quotes."
+    if "another document" in str(error.problem):
+        return "Keep one document in a file."
+    if error.context_mark and "quoted scalar" in str(error.context):
+        return f"Close the quote that opens on line {error.context_mark.line + 1}."
+    return 'Check its indent, and put quotes round text that starts with { or holds ": ".'
+
+
 def _describe(model: type[BaseModel], fault: ErrorDetails) -> str:
     path = ".".join(map(str, fault["loc"]))
     if fault["type"] == "extra_forbidden":
@@ -98,6 +116,8 @@ def _describe(model: type[BaseModel], fault: ErrorDetails) -> str:
         return f'"{path}" is missing'
     if fault["type"] == "value_error":
         return f"{path}: {fault['ctx']['error']}" if path else str(fault["ctx"]["error"])
+    if fault["type"] == "string_type" and isinstance(fault["input"], dict) and not any(fault["input"].values()):
+        return f"{path}: put quotes round text that starts with {{"
     # The value is left out unless it is a plain one: a mapping may hold secrets.
     value = f' is "{fault["input"]}"' if isinstance(fault["input"], str | int | float) else ""
     return f"{path}{value}: {fault['msg'].replace('Input should', 'it should')}"

@@ -51,19 +51,22 @@ class Findings:
 
 def check(job: Job, card: Card | None, environ: Mapping[str, str] | None = None) -> Findings:
     """Raises InputError for all that dooms the run. `card` is what each worker would get, if that is known."""
-    model = hub.fetch(job.model, job.revision, weights=False)
+    model = hub.fetch(job.model, job.revision, weights=hub.is_folder(job.model))  # a folder's are only looked for
     config = config_of(model.folder)
     if config.get("is_encoder_decoder") or any("MaskedLM" in name for name in config.get("architectures") or []):
         raise InputError(f'model: "{job.model}" is not a causal language model. Use one such as Qwen or Llama.')
     shape = memory.shape_of(hub.tensor_shapes(job.model, model.revision), config)
     card = None if job.device == "cpu" else card
-    refusal = memory.refusal(shape, job, card) if shape and card else None
+
+    def too_large(tokens: int) -> str | None:
+        return memory.refusal(shape, job, card, tokens) if shape and card else None
+
     try:
         with tempfile.TemporaryDirectory(prefix="tuneyard-") as folder:
             data = survey(job, model.folder, Path(folder), environ)
     except InputError as error:
-        raise InputError("\n".join(filter(None, [str(error), refusal]))) from None
-    if refusal:
+        raise InputError("\n".join(filter(None, [str(error), too_large(job.max_length)]))) from None
+    if refusal := too_large(data.lengths.longest):
         raise InputError(refusal)
 
     warnings = [*data.warnings, *_repeats(data)]

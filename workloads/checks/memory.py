@@ -6,7 +6,7 @@ activations computed again in the backward pass.
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ BYTES_PER_TRAINED = 16
 """In fp32: the value, its gradient and Adam's two moments."""
 BYTES_PER_LOGIT = 12
 """In fp32: the logit, its log-softmax and its gradient."""
+_SIZES = (0.5, 1.5, 3, 7, 14, 32, 70)
+"""In billions of parameters: the sizes in which models come."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,10 @@ def estimate(shape: Shape, job: Job, tokens: int) -> Estimate:
     """`tokens` is the length of the longest row."""
     width = 4 if job.precision == "fp32" else 2
     weights: float = shape.parameters * width
-    if getattr(job, "quantize", None) == "4bit":
+    if job.quantize == "4bit":
         weights -= shape.in_layers * (width - BYTES_IN_4BIT)
     gathered = 0.0
-    if getattr(job, "sharding", None) == "fsdp" and job.workers > 1:
+    if job.sharding == "fsdp" and job.workers > 1:
         # Whole on each GPU at one time: the embeddings, the layer at work, and the next.
         gathered = (shape.parameters - shape.in_layers + 2 * shape.in_layers / shape.layers) * width
         weights /= job.workers
@@ -90,14 +92,14 @@ def estimate(shape: Shape, job: Job, tokens: int) -> Estimate:
     return Estimate(weights / GIB, optimiser / GIB, (gathered + tokens * per_token) / GIB)
 
 
-def refusal(shape: Shape, job: Job, card: Card) -> str | None:
+def refusal(shape: Shape, job: Job, card: Card, tokens: int) -> str | None:
     """Only when the weights alone cannot fit, since the rest is an estimate."""
     weights = estimate(shape, job, 0).weights
     if weights <= card.memory_gib:
         return None
     return (
         f"The weights of {job.model} alone take {weights:.1f} GiB on each GPU, and the {card.name} has "
-        f"{card.memory_gib:.0f}. {_advice(shape, job, card, job.max_length)}"
+        f"{card.memory_gib:.0f}. {_advice(shape, job, card, tokens)}"
     )
 
 
@@ -112,26 +114,31 @@ def warning(shape: Shape, job: Job, card: Card, tokens: int) -> str | None:
 
 
 def _advice(shape: Shape, job: Job, card: Card, tokens: int) -> str:
-    def total(changes: dict[str, Any], length: int = tokens) -> float:
-        return estimate(shape, job.model_copy(update=changes), length).total
+    def fits(changes: Mapping[str, Any], length: int = tokens) -> bool:
+        return estimate(shape, job.model_copy(update=changes), length).total <= card.memory_gib
 
-    def flags() -> Iterator[str]:
-        if total({"precision": "auto"}) <= card.memory_gib:
-            yield "--precision auto"
-        if total({"quantize": "4bit", "sharding": "none"}) <= card.memory_gib:
-            yield "--quantize 4bit"
-        for workers in sorted({max(2, job.workers), *(count for count in (4, 8, 16, 32) if count > job.workers)}):
-            if total({"sharding": "fsdp", "workers": workers, "quantize": "none"}) <= card.memory_gib:
-                yield f"--sharding fsdp --workers {workers}"
-                break
-        if shorter := [
-            n for n in (2**power for power in range(8, 20)) if n < tokens and total({}, n) <= card.memory_gib
-        ]:
-            yield f"--max-length {shorter[-1]} --long-rows skip"
-
+    more_workers = sorted({max(2, job.workers), *(count for count in (4, 8, 16, 32) if count > job.workers)})
+    remedies: list[list[dict[str, Any]]] = [
+        [{"precision": "auto"}],
+        [{"quantize": "4bit", "sharding": "none"}],
+        [{"sharding": "fsdp", "workers": workers, "quantize": "none"} for workers in more_workers],
+    ]
+    ways = [_flags(job, least) for steps in remedies if (least := next(filter(fits, steps), None))]
+    if shorter := [2**power for power in range(8, 20) if 2**power < tokens and fits({}, 2**power)]:
+        ways.append(f"--max-length {shorter[-1]} --long-rows skip")
     now = estimate(shape, job, tokens)
-    room = card.memory_gib - (now.total - now.weights)
-    ways = [*flags(), f"a GPU with {math.ceil(now.total)} GiB"]
-    if (billions := math.floor(shape.parameters * room / now.weights / 1e9)) >= 1:
-        ways.append(f"a model of up to {billions}B parameters")
+    ways.append(f"a GPU with {math.ceil(now.total)} GiB")
+    shares = {billions: billions * 1e9 / shape.parameters for billions in _SIZES}
+    # A "7B" model has up to 8 billion parameters, so only a clearly smaller class is worth naming.
+    if smaller := [size for size, share in shares.items() if share < 0.8 and _scaled(now, share) <= card.memory_gib]:
+        ways.append(f"a model of about {smaller[-1]:g}B parameters")
     return f"What would fit: {'; or '.join(ways)}."
+
+
+def _scaled(now: Estimate, share: float) -> float:
+    """The total for a model that is `share` of this one's size. Logits, the largest activation, do not shrink."""
+    return now.total - (1 - share) * (now.weights + now.optimiser)
+
+
+def _flags(job: Job, changes: Mapping[str, Any]) -> str:
+    return " ".join(f"--{key} {value}" for key, value in changes.items() if getattr(job, key) != value)

@@ -5,6 +5,7 @@ Few templates mark that part. It is what a turn adds to the prompt that the mode
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
@@ -26,8 +27,8 @@ PLAIN_TEMPLATE = (
 )
 """For a model that has no chat template. The tokenizer saved with the result must carry it."""
 
-# Some templates print today's date. With the real one, a run could not resume after midnight.
 _TODAY = datetime(2025, 1, 1)
+_THOUGHT = re.compile(r"\s*<think>\s*(\S.*?)\s*</think>\s*(.*)", re.DOTALL)
 _MARK = "\ue000mark\ue001"
 _ASK: Message = {"role": "user", "content": "?"}
 _REPLY: Message = {"role": "assistant", "content": "!"}
@@ -44,10 +45,12 @@ class Text(NamedTuple):
 
 
 class Chat:
-    def __init__(self, templates: Mapping[str, str], special_tokens: Mapping[str, Any], markers: list[str]) -> None:
-        """`markers` are the tokenizer's added tokens, one of which ends a turn."""
-        self._templates = dict(templates) or {"default": PLAIN_TEMPLATE}
-        self._special_tokens, self._markers = special_tokens, tuple(markers)
+    def __init__(
+        self, templates: Mapping[str, str], special_tokens: Mapping[str, Any], added: Mapping[str, bool]
+    ) -> None:
+        """`added` has the tokenizer's added tokens, and whether each is a control token."""
+        self._templates = {name: _undated(text) for name, text in templates.items()} or {"default": PLAIN_TEMPLATE}
+        self._special_tokens = special_tokens
         self._end: str = special_tokens.get("eos_token") or ""
         self.has_template = bool(templates)
         self.adapted: Counter[str] = Counter()
@@ -55,10 +58,13 @@ class Chat:
         if not self._end and not templates:
             raise InputError("model: it has neither a chat template nor an end token. Use a causal language model.")
         try:
-            after = self._render([_ASK, _REPLY | {"content": _MARK}], []).rpartition(_MARK)[2].strip()
+            _, shown, after = self._render([_ASK, _REPLY | {"content": _MARK}], []).rpartition(_MARK)
         except BadRow as problem:
             raise InputError(f"model: {problem}. Correct its chat_template.jinja.") from None
-        self._closer = next((marker for marker in markers if after.startswith(marker)), self._end)
+        if not shown:
+            raise InputError("model: its chat template leaves out answers given as text. Use a model for text.")
+        self._closer = next((token for token in added if token.strip() and after.lstrip().startswith(token)), self._end)
+        self._closers = tuple(filter(None, [self._closer, self._end, *(token for token in added if added[token])]))
 
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": _MARK}}}
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
@@ -89,28 +95,39 @@ class Chat:
         """The text up to the end of the last message, and where the model's own part of it starts."""
         *before, answer = messages
         prompt, text = self._render(before, tools, prompting=True), self._render(messages, tools)
+        calls = answer.get("tool_calls", [])
+        if calls[1:] and text == self._render([*before, answer | {"tool_calls": calls[:-1]}], tools):
+            raise BadRow("the model's chat template keeps only one tool call of a turn; give each its own turn")
         start = len(prompt)
         if not text.startswith(prompt) or not _holds(text[start:], answer):
-            marked = self._render([*before, _REPLY | {"content": _MARK}], tools)
-            if _MARK not in marked:
-                raise BadRow("the model's chat template leaves out the answer; use another model")
-            start = len(os.path.commonprefix([marked, text]))  # noqa: RUF071 - these are texts, not paths
-            if not _holds(text[start:], answer):  # DeepSeek-R1's strips the reasoning even from the last turn
-                if "tool_calls" in answer:
-                    raise BadRow("the model's chat template leaves out text beside a tool call; remove the text")
-                start, text = marked.index(_MARK), marked.replace(_MARK, answer["content"])
-            if text.startswith(prompt):
-                start = len(prompt)
-            elif not prompt.startswith(text[:start]):  # Mistral's shows the system turn only while prompting
-                start, text = len(prompt), prompt + text[start:]
+            text, start = self._realigned(messages, tools, prompt, text)
         return text[:start] + self._ended(text[start:]), start
+
+    def _realigned(self, messages: list[Message], tools: list[Any], prompt: str, text: str) -> tuple[str, int]:
+        """For a template whose finished turn is not its prompt with the answer added."""
+        *before, answer = messages
+        marked = self._render([*before, _REPLY | {"content": _MARK}], tools)
+        start = len(os.path.commonprefix([marked, text]))  # noqa: RUF071 - these are texts, not paths
+        if not _holds(text[start:], answer):  # DeepSeek-R1's strips the reasoning even from the last turn
+            if "tool_calls" in answer or _MARK not in marked:
+                raise BadRow("the model's chat template leaves out an answer's text; remove any beside a tool call")
+            start, text = marked.index(_MARK), marked.replace(_MARK, answer["content"])
+        if text.startswith(prompt):
+            return text, len(prompt)
+        if prompt.startswith(text[:start]):  # the prompt opens some reasoning that this answer does not have
+            return text, start
+        # Earlier turns differ too: Mistral's shows the system turn only while prompting. The prompt's count.
+        cue = prompt.removeprefix(self._render(before, tools))
+        if cue and cue in text[:start]:
+            start = text.rindex(cue, 0, start) + len(cue)
+        return prompt + text[start:], len(prompt)
 
     def _ended(self, answer: str) -> str:
         """With exactly one end token, so that the model learns to stop, and nothing that it would never write."""
         ended = answer.rstrip()
         if ended.removesuffix(self._end).rstrip().endswith(self._closer):  # Phi-3's closes the turn, then the text
             return ended.removesuffix(self._end).rstrip()
-        return ended if ended.endswith(self._markers) else answer + self._end
+        return ended if ended.endswith(self._closers) else answer + self._end
 
     def _adapt(self, conversation: Conversation) -> tuple[list[Message], list[Any], list[int]]:
         """The messages as templates take them. What this template has no place for is written into their text."""
@@ -118,7 +135,9 @@ class Chat:
         if not self._knows["tools"] and (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)):
             messages, tools = _tools_as_text(messages, tools), []
             self.adapted["tools"] += 1
-        if not self._knows["reasoning"] and any("reasoning_content" in message for message in messages):
+        if self._knows["reasoning"]:
+            messages = [_reasoning_apart(message) for message in messages]
+        elif any("reasoning_content" in message for message in messages):
             messages = [_reasoning_as_text(message) for message in messages]
             self.adapted["reasoning"] += 1
         if not self._knows["system"] and [message["role"] for message in messages[:2]] == ["system", "user"]:
@@ -144,12 +163,16 @@ class Chat:
                 tools=tools or None,
                 chat_template=self._templates["tool_use" if tools and "tool_use" in self._templates else "default"],
                 add_generation_prompt=prompting,
-                strftime_now=_TODAY.strftime,
                 **self._special_tokens,
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise BadRow(f"the model's chat template refuses the conversation ({error})") from None
         return rendered[0][0]
+
+
+def _undated(template: str) -> str:
+    """Some templates print today's date. With the real one, a run could not resume after midnight."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def _holds(text: str, message: Message) -> bool:
@@ -171,6 +194,12 @@ def _for_templates(message: Message) -> Message:
             for call in message["tool_calls"]
         ]
     return message
+
+
+def _reasoning_apart(message: Message) -> Message:
+    """Reasoning typed into an answer, moved to where a template that knows of it looks."""
+    found = message["role"] == "assistant" and "thinking" not in message and _THOUGHT.match(message["content"])
+    return message | {"reasoning_content": found[1], "thinking": found[1], "content": found[2]} if found else message
 
 
 def _reasoning_as_text(message: Message) -> Message:

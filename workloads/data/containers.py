@@ -1,6 +1,5 @@
 """Streams the records of a file: JSON Lines, JSON, CSV, TSV or Parquet, gzipped or not."""
 
-import csv
 import gzip
 import io
 import itertools
@@ -8,23 +7,19 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
 import webencodings
 
-from workloads.data.faults import BadRow, Place, quoted
-from workloads.data.values import DECODER, LONGEST_ROW, TOO_BIG, TOO_DEEP, plain_name
+from workloads.data import tables
+from workloads.data.faults import BadRow, Place, Record
+from workloads.data.tables import Lacks
+from workloads.data.values import DECODER, LONGEST_ROW, TOO_BIG, TOO_DEEP
 from workloads.errors import InputError
 
-Record = tuple[Place, Any]
-"""A row's value, or the BadRow that says why it has none."""
-Lacks = Callable[[Collection[str]], str | None]
-"""Says why a row of column names is not the header."""
-
 _CHUNK = 1 << 16
-_HEADER_WITHIN = 100
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -82,10 +77,11 @@ def _text_records(chunks: Iterator[str], name: str, path: Path, lacks: Lacks) ->
     if not start:
         return iter(())
     if suffix not in (".json", ".jsonl", ".ndjson") and not re.match(r'\{\s*"|\[\s*[{\[]', start):
-        return _table(head, _lines(chunks, name), name, lacks)
+        return tables.rows(head, _lines(chunks, name), name, lacks)
     first, second = [*start.split("\n", 1), ""][:2]
     if start[0] == "[":
-        one_a_line = first.rstrip().endswith("]") and second.lstrip().startswith(("[", "{"))
+        holds_turns = re.match(r'\[\s*\{\s*"(role|content|from|value)"', first)
+        one_a_line = bool(holds_turns) and first.rstrip().endswith("]")
     else:
         one_a_line = start[0] != "{" or first.rstrip().endswith("}") or not re.match(r'\s*"|[ \t]+\{', second)
     return _json_lines(_lines(chunks, name), name) if one_a_line else _json_values(chunks, name, start[0] == "[")
@@ -165,58 +161,6 @@ def _json_value(text: str, at: int, place: Place, ended: bool) -> tuple[Any, int
     if end - at > LONGEST_ROW:
         raise InputError(f"{place}: {TOO_BIG}")
     return value, end
-
-
-def _table(head: str, lines: Iterator[str], name: str, lacks: Lacks) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-    number, header, dialect = _header(head, name, lacks)
-    columns = [plain_name(cell) for cell in header]
-    width = max(index for index, column in enumerate(columns, 1) if column)
-    if repeated := [column for column in columns if column and columns.count(column) > 1]:
-        raise InputError(f"{Place(name, number)}: the column {quoted(repeated[0])} is there twice. Rename one.")
-    reader = csv.reader(itertools.islice(lines, number, None), strict=True, **dialect)
-    while True:
-        place = Place(name, number + reader.line_num + 1)
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise InputError(f"{place}: {TOO_BIG}, or close its quote") from None
-            yield place, BadRow('a cell\'s quotes do not pair up; enclose it in quotes, and write a quote in it as ""')
-            continue
-        if cells is None:
-            return
-        if cells == header or not any(cell.strip() for cell in cells):
-            continue
-        if any(cell.strip() for cell in cells[width:]):
-            problem = f"{len(cells)} cells under {width} columns; put quotes round a cell that holds a "
-            yield place, BadRow(problem + quoted(dialect["delimiter"]))
-        else:
-            # Spreadsheets leave out the empty cells at the end of a row.
-            named = itertools.zip_longest(columns[:width], cells[:width], fillvalue="")
-            yield place, {column: cell for column, cell in named if column}
-
-
-def _header(head: str, name: str, lacks: Lacks) -> tuple[int, list[str], dict[str, Any]]:
-    """The first row that holds the columns we need: its line, its cells, and the dialect in which it does."""
-    widest: list[str] = []
-    for number, line in enumerate(head.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN], 1):
-        readings = []
-        for delimiter in ",\t;|":
-            spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
-            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-            readings.append((next(csv.reader([line], **dialect), []), dialect))
-        readings.sort(key=lambda reading: -len(reading[0]))
-        for cells, dialect in readings:
-            columns = [plain_name(cell) for cell in cells if cell.strip()]
-            if columns and lacks(columns) is None:
-                return number, cells, dialect
-        if len(widest) < 2:
-            widest = (
-                [plain_name(cell) for cell in readings[0][0] if cell.strip()] if len(readings[0][0]) > 1 else widest
-            )
-            widest = widest or [plain_name(line)] * bool(line.strip())
-    raise InputError(f"{name}: {lacks(widest)}")
 
 
 def _parquet(file: IO[bytes], name: str) -> Iterator[Record]:

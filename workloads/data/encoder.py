@@ -28,8 +28,7 @@ class Encoder:
         vocabulary = tokenizer.load(model)
         self._tokenizer, self._source = vocabulary.tokenizer, source
         added = self._tokenizer.get_added_tokens_decoder().values()
-        markers = [token.content for token in added if token.content.strip()]
-        self.chat = Chat(vocabulary.templates, vocabulary.special_tokens, markers)
+        self.chat = Chat(vocabulary.templates, vocabulary.special_tokens, {t.content: t.special for t in added})
         self._control = re.compile("|".join(re.escape(t.content) for t in added if t.special).encode() or b"(?!)")
         self.context = _context_of(model)
         self.limit = min(source.max_length, self.context or source.max_length)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workloads.errors import InputError
 
@@ -21,6 +21,10 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}, {self.unit} {self.number}"
+
+
+Record = tuple[Place, Any]
+"""A row's value, or the BadRow that says why it has none."""
 
 
 class Faults:

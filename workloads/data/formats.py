@@ -1,9 +1,7 @@
 """Recognises a row's format by its fields, and makes a conversation of it."""
 
-import difflib
-import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +9,8 @@ from workloads.data.conversation import Conversation, Message
 from workloads.data.faults import BadRow, quoted
 from workloads.data.messages import Tags, linked, refuse_media, tools_of, turns_of
 from workloads.data.template import Template
-from workloads.data.values import fields_of, is_blank, list_of, text_of, unpacked
+from workloads.data.values import fields_of, is_blank, list_of, refuse_misspelt, text_of, unpacked
+from workloads.errors import did_you_mean
 from workloads.job.source import Source
 
 SPELLINGS = {
@@ -53,6 +52,11 @@ class Format:
             part: (naming.columns[part],) if part in naming.columns else tuple(n for n in names if n not in self._named)
             for part, names in SPELLINGS.items()
         }
+        if "response" in naming.columns and not naming.columns.keys() & {"messages", "chosen"}:
+            self._spellings |= {"messages": (), "chosen": (), "rejected": ()}
+        self._optional = {
+            naming.columns[part] for part in ("query", "system", "history", "tools") if part in naming.columns
+        }
         given = {"prompt": source.prompt, "response": source.response, "system": source.system}
         self._templates = {part: Template(text, f"--{part}") for part, text in given.items() if text is not None}
         self.unused: set[str] = set()
@@ -61,8 +65,11 @@ class Format:
     def lacks(self, columns: Collection[str]) -> str | None:
         """Why rows with these columns cannot be read, if they cannot."""
         for template in self._templates.values():
-            if absent := [column for column in template.columns if column not in columns]:
-                return template.missing(absent[0], list(columns))
+            if problem := template.lacks(columns):
+                return problem
+        for name in self._optional:
+            if name not in columns and (fix := did_you_mean(name, set(columns) - self._named)):
+                return f"dataset_info.json names {quoted(name)}, which is not a column{fix}"
         has = {part for part, names in self._spellings.items() if any(name in columns for name in names)}
         if "prompt" in self._templates or has & {"messages", "chosen", "rejected"}:
             return None
@@ -79,7 +86,8 @@ class Format:
     def conversation(self, record: Any) -> Conversation:
         fields = {"messages": record} if isinstance(record, list) else fields_of(record, "the row")
         if problem := self.lacks(fields):
-            raise BadRow(problem)
+            lists = [name for name, value in fields.items() if isinstance(value, list) and _are_rows(value, self.lacks)]
+            raise BadRow(f"the rows are inside {quoted(lists[0])}; save that list alone" if lists else problem)
         row = _Row(fields, self._spellings, self._tags)
         conversation = self._from_templates(row) if "prompt" in self._templates else self._recognised(row)
         read = row.read.union(*(template.columns for template in self._templates.values()))
@@ -162,25 +170,33 @@ class _Row:
     def structure(self, part: str) -> list[Any] | dict[str, Any] | None:
         """The part if it holds turns, and None if it is plain text."""
         value = self.take(part)
-        if isinstance(value, str) and part != "response" and _TURNS_AS_JSON.match(value):
+        if isinstance(value, str):
+            # A table holds turns as JSON text. But an answer to a plain prompt may well be JSON that is to be learned.
+            if not _TURNS_AS_JSON.match(value) or (part == "response" and not self.structure("prompt")):
+                return None
             try:
                 value = unpacked(value, part)
             except BadRow:
                 return None
         first = value[0] if isinstance(value, list) and value else value
-        keys = fields_of(first, part) if isinstance(first, dict) else {}
-        return value if any(key in keys for key in (*self.tags.role, "messages")) else None
+        keys = fields_of(first, f'"{self.name(part)}"') if isinstance(first, dict) else {}
+        is_turn = any(key in keys for key in self.tags.role) and any(
+            key in keys for key in (*self.tags.content, "tool_calls")
+        )
+        return value if is_turn or (part == "query" and "messages" in keys) else None
 
     def turns(self, part: str, role: str) -> list[Message]:
         name = self.name(part)
         if not self.has(part):
             raise BadRow(f'"{name}" is {"empty" if name in self.fields else "missing"}; fill it in')
         value = self.structure(part)
-        if value is None and part == "response" and self.structure("prompt"):
-            value = self.fields[name] if _TURNS_AS_JSON.match(self.text(part)) else None
         if value is None:
             return [{"role": role, "content": self.text(part)}]
         return turns_of([value] if isinstance(value, dict) else value, name, self.tags)
+
+
+def _are_rows(items: list[Any], lacks: Callable[[Collection[str]], str | None]) -> bool:
+    return bool(items) and isinstance(items[0], dict) and not lacks(fields_of(items[0], "the row"))
 
 
 def _opening(row: _Row) -> list[Message]:
@@ -192,9 +208,9 @@ def _opening(row: _Row) -> list[Message]:
     part = "query" if row.has("query") and not row.has("prompt") else "prompt"
     inner = row.structure(part)
     if isinstance(inner, dict) and "messages" in inner:  # OpenAI's preference form
-        row.fields.update(fields_of(inner, f'"{row.name(part)}"'))
-        row.fields.pop("parallel_tool_calls", None)
-        row.fields[row.name(part)] = None
+        name = row.name(part)
+        fields = fields_of(inner, f'"{name}"')
+        row.fields.update({key: fields[key] for key in ("messages", "tools") if key in fields} | {name: None})
         return _opening(row)
     turns = row.turns(part, "user")
     if inner is None and part == "prompt" and (query := row.text("query")):
@@ -243,18 +259,10 @@ def _transcript(message: Message) -> list[Message]:
 
 def _refuse_what_would_be_lost(row: _Row, named: Collection[str]) -> None:
     """Most other columns are notes about a row. These change what it means."""
-    for name, value in row.fields.items():
-        if name in named or is_blank(value):
-            continue
-        if name == "context" and not row.has("messages"):
+    others = {name: value for name, value in row.fields.items() if name not in named}
+    refuse_misspelt(others, ("input", "system", "history", "tools"))
+    for name, value in others.items():
+        if name == "context" and not is_blank(value) and not row.has("messages"):
             raise BadRow('"context" would be left out; place it, as in --prompt "{context}\\n\\n{instruction}"')
         if name in ("label", "kto_tag") and str(value).casefold() == "false":
             raise BadRow(f'"{name}" marks the answer as one to avoid; remove the row')
-        if (meant := _misspelt(name)) and meant not in row.fields:
-            raise BadRow(f'unknown field {quoted(name)}; did you mean "{meant}"?')
-
-
-@functools.lru_cache(maxsize=4096)
-def _misspelt(name: str) -> str | None:
-    optional = [known for known in ("input", "system", "history", "tools") if abs(len(known) - len(name)) < 2]
-    return next(iter(difflib.get_close_matches(name, optional, n=1, cutoff=0.8)), None)

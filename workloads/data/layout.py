@@ -14,7 +14,7 @@ import webencodings
 from workloads.data.faults import BadRow, quoted
 from workloads.data.formats import SPELLINGS, Naming
 from workloads.data.messages import MEDIA, ROLES, Tags
-from workloads.data.values import DECODER, fields_of, plain_name, text_of
+from workloads.data.values import DECODER, fields_of, plain_name, refuse_misspelt, text_of
 from workloads.errors import InputError, did_you_mean
 from workloads.job.source import Source
 
@@ -22,7 +22,8 @@ INFO = "dataset_info.json"
 DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
 
 _NOT_DATA = re.compile(r"(^|/)([._~]|(dataset_infos?|dataset_dict|state|manifest|metadata)\.json$)")
-_SHARD = re.compile(r"[-_.]?\d+(-of-\d+)?(-[0-9a-f]{8,})?$")
+# As the datasets library and Spark number them. A v2 is another version, not another shard.
+_SHARD = re.compile(r"(?<=part)-\d{5}[^/]*$|(?<![^/])\d+$|[-_.]\d+(-of-\d+)?(-[0-9a-f]{8,})?$")
 _SPLITS = {
     "train": {"train", "training"},
     "val": {"val", "valid", "validation", "dev", "eval", "evaluation"},
@@ -114,11 +115,10 @@ def _chosen(splits: Mapping[str, str | None], where: str, source: Source) -> tup
     if source.eval_data:
         return train, held_out if len(held_out := of(splits, "val")) == 1 else []
     held_out = [name for name in of(splits, "val") if name not in train]
-    if source.dataset or len(held_out) > 1:
-        held_out = [name for name in held_out if _family(name) in map(_family, train)] or (
-            [] if source.dataset else only(held_out, "--eval-dataset")
-        )
-    return train, held_out
+    own = [name for name in held_out if _family(name) in map(_family, train)]
+    if source.dataset:  # the others may belong to data sets that were not chosen
+        return train, own or only([name for name in held_out if not _family(name)], "--eval-dataset")
+    return train, only(own or held_out, "--eval-dataset")
 
 
 def _matching(word: str, names: Collection[str]) -> list[str]:
@@ -130,7 +130,7 @@ def _matching(word: str, names: Collection[str]) -> list[str]:
 
 def _family(name: str) -> list[str]:
     """What the splits of one data set have in common."""
-    return [word for word in re.findall(r"[a-z]+|\d+", name.lower()) if not _split(word)]
+    return [word for word in re.findall(r"[a-z]+|\d+", DATA_FILE.sub("", name).lower()) if not _split(word)]
 
 
 def _entries(content: bytes, where: str) -> dict[str, dict[str, Any]]:
@@ -150,6 +150,10 @@ def _entries(content: bytes, where: str) -> dict[str, dict[str, Any]]:
 
 def _described(name: str, entry: dict[str, Any], files: Collection[str], where: str) -> list[Part]:
     where = f"{where}, entry {quoted(name)}"
+    try:
+        naming = _naming(entry)
+    except BadRow as problem:
+        raise InputError(f"{where}: {problem}") from None
     if "file_name" not in entry:
         fix = f"pass --data {entry['hf_hub_url']}" if "hf_hub_url" in entry else "add it"
         raise InputError(f'{where} has no "file_name"; {fix}')
@@ -159,10 +163,6 @@ def _described(name: str, entry: dict[str, Any], files: Collection[str], where: 
     inside = [file for file in files if PurePosixPath(file).is_relative_to(target) and DATA_FILE.search(file)]
     if not (found := [target] if target in files else sorted(inside)):
         raise InputError(f"{where}: the folder has no {quoted(target)}{did_you_mean(target, files)}")
-    try:
-        naming = _naming(entry)
-    except BadRow as problem:
-        raise InputError(f"{where}: {problem}") from None
     return [Part(file, naming) for file in found]
 
 
@@ -173,6 +173,7 @@ def _naming(entry: dict[str, Any]) -> Naming:
             raise BadRow(f'unknown key {quoted(unknown[0])} in "{name}"{did_you_mean(unknown[0], known)}')
         return {key: plain_name(text_of(value, f'"{key}"')) for key, value in given.items()}
 
+    refuse_misspelt(entry, ("file_name", "columns", "tags"))
     columns = section("columns", [*SPELLINGS, *MEDIA, "kto_tag"])
     if untrainable := [key for key in columns if key not in SPELLINGS]:
         raise BadRow(f'"{untrainable[0]}" cannot be trained on, only conversations in text')

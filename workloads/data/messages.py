@@ -7,7 +7,7 @@ from typing import Any
 
 from workloads.data.conversation import Message
 from workloads.data.faults import BadRow, quoted
-from workloads.data.values import fields_of, is_blank, json_of, list_of, plain_name, text_of, unpacked
+from workloads.data.values import fields_of, is_blank, json_of, list_of, plain_name, refuse_misspelt, text_of, unpacked
 from workloads.errors import did_you_mean
 
 ROLES = {
@@ -82,6 +82,7 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 def _turn(fields: dict[str, Any], tags: Tags) -> Message:
     refuse_media(fields)
+    refuse_misspelt(fields, ("tool_calls", "function_call", "reasoning_content", "weight"))
     role = _role(fields, tags)
     key = next((key for key in tags.content if fields.get(key) is not None), tags.content[0])
     content, calls = fields.get(key), list_of(fields.get("tool_calls"), '"tool_calls"')

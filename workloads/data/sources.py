@@ -1,5 +1,6 @@
 """Brings data to this disk, from wherever the job says that it is."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -80,8 +81,12 @@ def _from_web(url: str, folder: Path) -> Path:
             file.writelines(response.raise_for_status().iter_bytes())
         return path
 
+    def quiet(_: logging.LogRecord) -> bool:
+        return False
+
     folder.mkdir(parents=True, exist_ok=True)
-    # The errors hold the whole URL, so they are not chained.
+    # httpx puts the whole URL in its log and its errors, so the one is silenced and the others are not chained.
+    logging.getLogger("httpx").addFilter(quiet)
     try:
         return _persisting(download, httpx.TransportError)
     except (httpx.InvalidURL, ValueError):
@@ -93,6 +98,8 @@ def _from_web(url: str, folder: Path) -> Path:
             fix = "The link may have expired, or need a sign-in." if status in (401, 403) else "Check the address."
             raise InputError(f"{start}. {fix}") from None
         raise UnavailableError(f"{start}. Check the address and the network, then try again.") from None
+    finally:
+        logging.getLogger("httpx").removeFilter(quiet)
 
 
 def _from_hub(name: str, revision: str | None, folder: Path, environ: Mapping[str, str], source: Source) -> Path:
@@ -173,7 +180,7 @@ def _persisting(request: Callable[[], Result], unreachable: type[Exception] | tu
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(transient),
-        wait=tenacity.wait_exponential_jitter(FIRST_WAIT, jitter=FIRST_WAIT),
+        wait=tenacity.wait_exponential(multiplier=FIRST_WAIT),
         stop=tenacity.stop_after_attempt(TRIES),
         reraise=True,
     )(request)

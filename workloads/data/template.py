@@ -1,10 +1,10 @@
 """Text with {column} in it. A template can name columns and do nothing else, so str.format is not used."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from workloads.data.faults import BadRow, quoted
+from workloads.data.faults import quoted
 from workloads.data.values import plain_name, text_of
 from workloads.errors import InputError, did_you_mean
 
@@ -27,16 +27,20 @@ class Template:
                 self.columns.append(plain_name(piece[1:-1]))
                 self._between.append("")
 
+    def lacks(self, columns: Collection[str]) -> str | None:
+        """Why the template does not suit rows with these columns, if it does not."""
+        if not self.columns and plain_name(self._between[0]) in columns:
+            return f'{self._flag} names no column; did you mean "{{{self._between[0]}}}"?'
+        for column in self.columns:
+            if column not in columns:
+                listed = ", ".join(map(quoted, list(columns)[:20]))
+                fix = did_you_mean(column, columns) or f"; the columns are {listed}. Write {{{{ and }}}} for braces"
+                return f"{self._flag} names {quoted(column)}, which is not a column{fix}"
+        return None
+
     def fill(self, fields: Mapping[str, Any]) -> str:
         """The text, or nothing if every column that it names is empty."""
-        for column in self.columns:
-            if column not in fields:
-                raise BadRow(self.missing(column, list(fields)))
         cells = [text_of(fields[column], f'"{column}"') for column in self.columns]
         if cells and not any(cell.strip() for cell in cells):
             return ""
         return "".join(text + cell for text, cell in zip(self._between, [*cells, ""], strict=True))
-
-    def missing(self, column: str, columns: list[str]) -> str:
-        fix = did_you_mean(column, columns) or f"; the columns are {', '.join(map(quoted, columns[:20]))}"
-        return f"{self._flag} names {quoted(column)}, which is not a column{fix}"

@@ -1,5 +1,6 @@
 """The values inside a row, taken as they were typed."""
 
+import difflib
 import functools
 import json
 import re
@@ -42,7 +43,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(
     object_pairs_hook=_without_repeats,
     parse_float=_Typed,
-    parse_int=lambda digits: int(digits) if len(digits) < 1000 else _Typed(digits),
+    parse_int=lambda digits: int(digits) if len(digits) < 1000 and digits != "-0" else _Typed(digits),
     parse_constant=lambda word: None if word == "NaN" else _Typed(word),
     strict=False,
 )
@@ -62,6 +63,20 @@ def fields_of(value: Any, name: str) -> dict[str, Any]:
     if len(fields) < len(value):
         return _without_repeats([(plain_name(key), item) for key, item in value.items() if item is not None])
     return fields
+
+
+@functools.lru_cache(maxsize=4096)
+def _misspelt(name: str, known: tuple[str, ...]) -> str | None:
+    """The one of `known` that `name` is a slip of the finger away from."""
+    alike = [each for each in known if abs(len(each) - len(name)) < 2]
+    return None if name in known else next(iter(difflib.get_close_matches(name, alike, n=1, cutoff=0.8)), None)
+
+
+def refuse_misspelt(fields: Mapping[str, Any], optional: tuple[str, ...]) -> None:
+    """Nothing else would notice that an optional field is missing."""
+    for name, value in fields.items():
+        if (meant := _misspelt(name, optional)) and meant not in fields and not is_blank(value):
+            raise BadRow(f'unknown field {quoted(name)}; did you mean "{meant}"?')
 
 
 def is_blank(value: Any) -> bool:

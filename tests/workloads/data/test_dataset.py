@@ -1,0 +1,157 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from tests.workloads.data.rows import assistant, chat, numbered, save, system, user
+from workloads.data import tokenizer
+from workloads.data.dataset import prepare, survey
+from workloads.errors import InputError
+from workloads.job.source import Source
+
+LONG_PROMPT = {"prompt": "word " * 200, "completion": "a"}
+LONG_ANSWER = {"prompt": "q", "completion": "word " * 200}
+
+
+@pytest.fixture
+def run(tmp_path, small_model):
+    def on(rows, action=prepare, **keys):
+        data = str(save(tmp_path / "train.jsonl", rows))
+        if "eval_data" in keys:
+            keys["eval_data"] = str(save(tmp_path / "val.jsonl", keys["eval_data"]))
+        return action(Source(data=data, **keys), small_model, tmp_path / "work")
+
+    return on
+
+
+@pytest.fixture
+def decode(small_model):
+    return lambda ids: tokenizer.load(small_model).tokenizer.decode(ids.tolist(), skip_special_tokens=False)
+
+
+def prompts(examples):
+    return {ids[~trained].tobytes() for ids, trained in examples}
+
+
+def test_tokens_are_those_that_the_model_is_served_with(run, small_model):
+    from transformers import AutoTokenizer
+
+    # tokenizer.json alone splits these spaces in another way.
+    row = chat(system("s"), user("in  2017,  12"), assistant("\n indented  34 "), user("é?"), assistant("😀"))
+    served = AutoTokenizer.from_pretrained(small_model)
+    [example] = run([row], eval_data=numbered(1)).train
+    assert [*example.ids, *served.encode("\n")] == served.apply_chat_template(row["messages"])["input_ids"]
+    assert served.decode(example.ids[example.trained]).lstrip("\n") == " indented  34 <|im_end|>😀<|im_end|>"
+
+
+def test_the_end_token_is_trained_though_it_is_the_pad_token_too(run, small_model, decode):
+    """huggingface/trl#1623"""
+    special = tokenizer.load(small_model).special_tokens
+    assert special["pad_token"] == special["eos_token"] == "<|im_end|>"
+    answers = ["short", "a much longer answer than the other"]
+    data = run([{"prompt": "q", "completion": answer} for answer in answers], eval_data=numbered(1))
+    assert [decode(ids[trained]) for ids, trained in data.train] == [f"{answer}<|im_end|>" for answer in answers]
+    assert all(trained[-1] and decode(ids[:2]) == "<|im_start|>system" for ids, trained in data.train)
+
+
+def test_prompts_over_the_limit_in_every_row_are_refused(run):
+    """huggingface/trl#6668"""
+    rows = [LONG_PROMPT | {"completion": str(n)} for n in range(10)]
+    for policy in ("refuse", "skip", "cut"):
+        with pytest.raises(InputError, match=r"has 10 (long|bad) rows of 10\n.*nothing to learn"):
+            run(rows, max_length=64, long_rows=policy, skip_bad_rows=True)
+
+
+def test_one_long_prompt_in_ten_is_named_and_counted(run):
+    """huggingface/trl#6668"""
+    rows = [*numbered(6), LONG_PROMPT, *numbered(3, start=6)]
+    named = r"train.jsonl has 1 long row of 10\n  line 7: 233 tokens, over the limit of 64.*\nPass --max-length 233, or"
+    with pytest.raises(InputError, match=named):
+        run(rows, max_length=64)
+    with pytest.raises(InputError, match=r"line 7: .*nothing to learn"):
+        run(rows, max_length=64, long_rows="cut")
+    counts = run(rows, max_length=64, long_rows="skip", eval_data=numbered(1)).counts
+    assert counts == {"train_rows": 9, "eval_rows": 1, "skipped_long_rows": 1}
+
+
+def test_a_long_answer_is_cut_only_on_request(run):
+    data = run([LONG_ANSWER], max_length=64, long_rows="cut", eval_data=numbered(1))
+    assert (len(data.train[0].ids), data.counts["cut_rows"]) == (64, 1)
+
+
+def test_the_models_own_limit_binds_too(run):
+    with pytest.raises(InputError, match=r"over the limit of 8,192\nThe model takes 8,192"):
+        run([{"prompt": "q", "completion": "word " * 9000}, *numbered(1)], max_length=20_000, eval_data=numbered(1))
+
+
+def test_preference_pairs_are_refused_by_a_method_that_takes_one_answer(run):
+    """hiyouga/LlamaFactory#4249"""
+    rows = [*numbered(4), {"prompt": "q", "chosen": "good", "rejected": "bad"}]
+    with pytest.raises(InputError, match=r'train.jsonl has 1 bad row of 5\n  line 5: "chosen" and "rejected" make a'):
+        run(rows)
+    assert run(rows, skip_bad_rows=True).counts == {"train_rows": 3, "eval_rows": 1, "skipped_bad_rows": 1}
+
+
+def test_faults_of_both_files_and_both_kinds_come_at_once(run):
+    with pytest.raises(InputError, match=r"(?s)train.jsonl has 1 bad.*val.jsonl has 1 bad.*train.jsonl has 1 long"):
+        run([*numbered(2), {}, LONG_ANSWER], eval_data=[{}, *numbered(1)], max_length=64)
+
+
+def test_rows_with_one_prompt_never_straddle_the_split(run):
+    rows = [row | {"completion": answer} for row in numbered(40) for answer in ("same", "same", "other")]
+    data = run(rows)
+    assert (len(data.train), len(data.held_out)) == (108, 12)
+    assert not prompts(data.train) & prompts(data.held_out)
+
+
+def test_a_prompt_that_most_rows_share_stays_in_training(run):
+    rows = [{"prompt": "common", "completion": str(n)} for n in range(50)] + numbered(2)
+    assert {len(run(rows, seed=seed).train) for seed in range(4)} == {50}
+
+
+def test_rows_that_all_share_their_prompt_are_still_split(run):
+    assert len(run([{"prompt": "A joke?", "completion": str(n)} for n in range(20)]).held_out) == 2
+
+
+def test_one_row_cannot_be_split(run):
+    with pytest.raises(InputError, match=r"only one distinct row.*--eval-data"):
+        run(numbered(1) * 3)
+
+
+def test_a_limit_takes_a_seeded_sample_and_not_the_first_rows(run, decode):
+    def answers(seed):
+        data = run(numbered(200), max_samples=10, max_eval_samples=4, seed=seed)
+        assert data.counts == {"train_rows": 10, "eval_rows": 4}
+        return [int(decode(ids[trained][1:-1])) for ids, trained in data.train]
+
+    assert answers(0) == answers(0) != answers(1)
+    assert max(answers(0)) > 100
+
+
+def test_the_digest_follows_tokens_and_not_how_the_file_was_saved(run):
+    rows = numbered(20)
+    digest = run(rows).digest
+    assert digest == run(rows, survey).digest == run(json.dumps(rows, indent=1).encode("utf-16")).digest
+    assert digest != run([*rows[:-1], rows[-1] | {"completion": "changed"}]).digest
+    assert digest != run(rows, seed=1).digest
+
+
+def test_the_sample_has_the_digest_with_which_stored_runs_resume(small_model, tmp_path):
+    data = prepare(Source(data="sample"), small_model, tmp_path)
+    assert data.counts == {"train_rows": 104, "eval_rows": 16}
+    assert data.digest == "ff2347da82f604d7e8be22d17bd6b486fd93dcc0543e459fea046fd830e682b9"
+
+
+def test_a_dataset_is_small_enough_to_send_to_a_worker(run):
+    data = run(numbered(300))
+    sent = pickle.dumps(data)
+    assert len(sent) < 5000
+    assert np.array_equal(pickle.loads(sent).train[-1].ids, data.train[-2:][1].ids)
+
+
+@pytest.mark.parametrize("config", ["{}", '{"model_type": "llama"}', '{"model_type": "qwen2"}'])
+def test_a_model_folder_with_no_tokenizer_is_named(tmp_path, config):
+    save(tmp_path / "config.json", config)
+    with pytest.raises(InputError, match=r"the tokenizer in .* cannot be loaded"):
+        prepare(Source(data="sample"), tmp_path, tmp_path)

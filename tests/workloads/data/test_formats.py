@@ -1,0 +1,236 @@
+import json
+
+import pytest
+
+from tests.workloads.data.rows import assistant, call, chat, numbered, read, refusal, save, system, user
+from workloads.data.reading import conversations
+from workloads.job.source import Source
+
+PLAIN = chat(user("q"), assistant("a"))
+PAIR = chat(user("q"), chosen=[assistant("good")], rejected=[assistant("bad")])
+WEATHER = {"name": "weather", "parameters": {"type": "object"}}
+CALLING = chat(
+    user("q"),
+    assistant(None, tool_calls=[call("weather", city="Oslo")]),
+    {"role": "tool", "content": '{"degrees": 3}', "tool_call_id": "call00001"},
+    assistant("a"),
+    tools=[{"type": "function", "function": WEATHER}],
+)
+
+
+def said(speaker, value):
+    return {"from": speaker, "value": value}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"instruction": "q", "input": "", "output": "a"}, PLAIN),
+        ({"instruction": "q", "input": None, "output": "a", "system": "", "history": [], "images": []}, PLAIN),
+        ({"instruction": "q", "input": float("nan"), "output": "a"}, PLAIN),
+        ({"instruction": "", "input": "q", "output": "a"}, PLAIN),
+        ({"input": "q", "output": "a"}, PLAIN),
+        ({" Prompt ": "q", "RESPONSE": "a", "id": 7}, PLAIN),
+        ({"prompt": [user("q")], "completion": [assistant("a")]}, PLAIN),
+        ({"messages": [user("q")], "completion": "a"}, PLAIN),
+        ({"prompt": "q", "messages": PLAIN["messages"]}, PLAIN),
+        ({"conversations": [said("Human ", "q"), said("GPT", "a")]}, PLAIN),
+        (chat({"Role": "User", "Content": "q"}, assistant("a", tool_calls=None, weight=1)), PLAIN),
+        (chat(user([{"type": "text", "text": "q"}]), assistant([{"type": "output_text", "text": "a"}])), PLAIN),
+        (
+            {"system": "s", "history": [["q0", "a0"]], "instruction": "q", "input": "more", "output": "a"},
+            chat(system("s"), user("q0"), assistant("a0"), user("q\nmore"), assistant("a")),
+        ),
+        (chat({"role": "developer", "content": "s"}, *PLAIN["messages"]), chat(system("s"), *PLAIN["messages"])),
+        (chat(user("q"), assistant("a", reasoning="r")), chat(user("q"), assistant("a", reasoning_content="r"))),
+        (
+            chat(user("q"), assistant([{"type": "thinking", "thinking": "r"}, {"type": "text", "text": "a"}])),
+            chat(user("q"), assistant("a", reasoning_content="r")),
+        ),
+        (chat(user("q"), assistant(None, refusal="a")), PLAIN),
+        (CALLING, CALLING),
+        (
+            chat(
+                user("q"),
+                {"role": "assistant", "function_call": {"name": "weather", "arguments": '{"city": "Oslo"}'}},
+                {"role": "function", "content": {"degrees": 3}},
+                assistant("a"),
+                functions=[WEATHER],
+            ),
+            CALLING,
+        ),
+        (
+            {
+                "conversations": [
+                    said("human", "q"),
+                    said("function_call", json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})),
+                    said("observation", '{"degrees": 3}'),
+                    said("gpt", "a"),
+                ],
+                "tools": json.dumps([WEATHER]),
+            },
+            CALLING,
+        ),
+        (PAIR, PAIR),
+        ({"prompt": "q", "chosen": "good", "rejected": "bad"}, PAIR),
+        ({"question": "q", "system": "", "chosen": "good", "rejected": "bad"}, PAIR),
+        ({"instruction": "q", "chosen_response": "good", "rejected_response": "bad"}, PAIR),
+        ({"conversations": [said("human", "q")], "chosen": said("gpt", "good"), "rejected": said("gpt", "bad")}, PAIR),
+        ({"prompt": "q", "chosen": [user("q"), assistant("good")], "rejected": [user("q"), assistant("bad")]}, PAIR),
+        ({"chosen": "\n\nHuman: q\n\nAssistant: good", "rejected": "\n\nHuman: q\n\nAssistant: bad"}, PAIR),
+        (
+            {
+                "input": chat(user("q"), tools=[WEATHER]),
+                "preferred_output": PAIR["chosen"],
+                "non_preferred_output": PAIR["rejected"],
+            },
+            PAIR | {"tools": CALLING["tools"]},
+        ),
+    ],
+)
+def test_a_format_is_recognised_by_its_fields(tmp_path, row, expected):
+    assert read(save(tmp_path / "rows.jsonl", [row])) == [expected]
+
+
+@pytest.mark.parametrize("typed", ["1.10", "1e5", "7", "-0", "true", "12345678901234567890123"])
+def test_a_json_number_keeps_its_spelling(tmp_path, typed):
+    path = save(tmp_path / "rows.jsonl", f'{{"prompt": "q", "completion": {typed}}}')
+    assert read(path) == [chat(user("q"), assistant(typed))]
+
+
+def test_text_that_looks_like_turns_stays_text(tmp_path):
+    text = json.dumps({"role": "admin", "from": "Oslo"})
+    rows = [{"prompt": text, "completion": text}, {"instruction": "q", "output": json.dumps([user("x")])}]
+    assert read(save(tmp_path / "rows.jsonl", rows)) == [
+        chat(user(text), assistant(text)),
+        chat(user("q"), assistant(json.dumps([user("x")]))),
+    ]
+
+
+def test_results_are_tied_to_their_calls_by_name(tmp_path):
+    calls = [{"function": {"name": name, "arguments": ""}} for name in ("first", "second")]
+    results = [{"role": "tool", "name": name, "content": "ok"} for name in ("second", "first")]
+    [row] = read(save(tmp_path / "rows.jsonl", [chat(user("q"), assistant("", tool_calls=calls), *results)]))
+    assert [message["tool_call_id"] for message in row["messages"][2:]] == ["call00002", "call00001"]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        ({"instruction": "q", "output": {"a": 1}}, '"output" is an object; expected text'),
+        ({"instruction": "q", "output": " "}, '"output" is empty'),
+        ({"instruction": "q"}, '"output" or "completion" or "response" is missing'),
+        ({"instruction": "", "output": "a"}, '"instruction" is empty'),
+        ({"instruction": "q", "inptu": "x", "output": "a"}, 'unknown field "inptu"; did you mean "input"?'),
+        ({"instruction": "q", "context": "c", "response": "a"}, '"context" would be left out'),
+        ({"instruction": "q", "output": "a", "response": "b"}, 'both "output" and "response"'),
+        ({"instruction": "q", "output": "a", "Output": "b"}, '"output" is given twice'),
+        ({"instruction": "q", "output": "a", "history": ["x"]}, '"history" is not a list of pairs'),
+        ({"prompt": "q", "completion": "a", "label": False}, "marks the answer as one to avoid"),
+        ({"prompt": "q", "completion": "\ud83d"}, r"\ud83d is half of a character"),
+        ({"prompt": "q", "chosen": "a"}, '"rejected" is missing'),
+        ({"chosen": [user("q"), assistant("a")], "rejected": [user("x"), assistant("b")]}, "answers to one prompt"),
+        ({"question": "q", "answer": "a"}, '--prompt "{question}" --response "{answer}"'),
+        ({"data": [PLAIN]}, 'the rows are inside "data"'),
+        ("text", "the row is text; expected an object"),
+        (PLAIN | {"images": ["cat.png"]}, '"images" cannot be trained on'),
+        (chat(user([{"type": "image_url", "image_url": {"url": "x"}}]), assistant("a")), 'type "image_url"'),
+        (chat(user("q")), "has no assistant turn"),
+        (chat(user("q"), assistant("a", weight=0)), "has no assistant turn"),
+        (chat(user("q"), assistant("a", weight=0.5)), "expected 0 or 1"),
+        (chat(user("q"), assistant("a"), user("and?")), "ends with a user turn"),
+        (chat(user("q"), {"role": "assistant", "contnet": "a"}), 'messages[1]: "content" is missing'),
+        (chat(user("q"), assistant("a", toolcalls=[call("f")])), 'did you mean "tool_calls"?'),
+        (chat({"content": "q"}, assistant("a")), '"role" is missing'),
+        (chat(), '"messages" is empty'),
+        (chat(system("one"), *PLAIN["messages"], system="other"), "differs from the system turn"),
+        (chat(user("q"), assistant(None, function_call={"name": "f", "arguments": "{x"})), '"arguments" is text that'),
+        (PLAIN | {"tools": [{"description": "d"}]}, 'one with no "name"'),
+        (PLAIN | {"tools": [{"name": "f", "parameters": json.loads("[" * 80 + "]" * 80)}]}, "more than 64 levels"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_field_and_fix(tmp_path, row, problem):
+    message = refusal(save(tmp_path / "rows.jsonl", [PLAIN, row]))
+    assert "rows.jsonl has 1 bad row of 2\n  line 2: " in message
+    assert problem in message
+
+
+def test_a_misspelt_role_among_good_rows_is_reported_with_every_other_fault(tmp_path):
+    """hiyouga/LlamaFactory#4249"""
+    misspelt = chat(user("q"), {"role": "asistant", "content": "a"})
+    path = save(tmp_path / "train.jsonl", [PLAIN, misspelt, PLAIN, {"instruction": "q", "output": []}])
+    assert refusal(path).splitlines() == [
+        f"{path} has 2 bad rows of 4",
+        '  line 2: messages[1]: unknown role "asistant"; did you mean "assistant"?',
+        '  line 4: "output" is empty; fill it in',
+        "Fix them, or pass --skip-bad-rows.",
+    ]
+
+
+def test_bad_rows_are_skipped_only_on_request_and_then_counted(tmp_path):
+    path, told = save(tmp_path / "rows.jsonl", [PLAIN, {}, PLAIN]), []
+    assert len(list(conversations(path, Source(skip_bad_rows=True), told.append))) == 2
+    assert "has 1 skipped row of 3\n  line 2" in told[0]
+
+
+def test_skipping_cannot_leave_nothing(tmp_path):
+    assert "No row can be used" in refusal(save(tmp_path / "rows.jsonl", [{}]), skip_bad_rows=True)
+
+
+def test_a_common_fault_does_not_bury_a_rare_one(tmp_path):
+    rows = [{"prompt": "q", "completion": ""}] * 5000 + [chat(user("q"))] + numbered(1)
+    lines = refusal(save(tmp_path / "rows.jsonl", rows)).splitlines()
+    assert len(lines) < 30
+    assert "has 5,001 bad rows of 5,002" in lines[0]
+    assert any("line 5001" in line for line in lines)
+    assert lines[-2] == "  and 4,880 more"
+
+
+class TestTemplates:
+    ROW = {"Question Text": "q {id}", "answer": "a", "id": 7, "note": None}
+
+    @pytest.fixture
+    def path(self, tmp_path):
+        return save(tmp_path / "rows.jsonl", [self.ROW])
+
+    @pytest.mark.parametrize(
+        ("template", "text"),
+        [
+            (r"{id}\n\n{question text}", "7\n\nq {id}"),
+            ("{ID}\n{note}", "7\n"),
+            ('{{"id": {id}}}', '{"id": 7}'),
+            (r"C:\\new \d {id}", r"C:\new \d 7"),
+            ("one of ['a', 'b']: 100% $x", "one of ['a', 'b']: 100% $x"),
+        ],
+    )
+    def test_a_template_places_columns_in_text(self, path, template, text):
+        assert read(path, prompt=template, response="{answer}") == [chat(user(text), assistant("a"))]
+
+    @pytest.mark.parametrize("field", ["id.__class__", "answer[0]", "id!r", "id:>9", "0"])
+    def test_a_template_can_do_nothing_else(self, path, field):
+        assert "which is not a column" in refusal(path, prompt=f"{{{field}}}", response="{answer}")
+
+    def test_a_misspelt_column_gets_a_suggestion(self, path):
+        assert 'names "anser", which is not a column; did you mean "answer"?' in refusal(
+            path, prompt="{id}", response="{anser}"
+        )
+
+    def test_an_unclosed_brace_is_refused(self, path):
+        assert "--prompt has a lone {" in refusal(path, prompt="{id", response="{answer}")
+
+    def test_fixed_text_does_not_hide_an_empty_cell(self, path):
+        assert '"note" is empty' in refusal(path, prompt="Answer: {note}", response="{answer}")
+
+    def test_a_response_that_names_no_column_is_a_mistake(self, path):
+        assert '--response names no column; did you mean "{answer}"?' in refusal(path, prompt="{id}", response="answer")
+
+    def test_a_bare_column_name_as_the_prompt_is_a_mistake(self, path):
+        assert '--prompt names no column; did you mean "{id}"?' in refusal(path, prompt="id", response="{answer}")
+
+    def test_a_system_template_serves_rows_that_have_none(self, tmp_path):
+        rows = read(save(tmp_path / "rows.jsonl", [PLAIN, PLAIN | {"system": "own"}]), system="given")
+        assert [row["messages"][0] for row in rows] == [system("given"), system("own")]
+
+    def test_one_template_needs_the_other(self):
+        with pytest.raises(ValueError, match="go together"):
+            Source(prompt="{question}")

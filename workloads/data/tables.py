@@ -1,0 +1,99 @@
+"""The rows of CSV and TSV text, under whichever line is the header."""
+
+import csv
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from workloads.data.faults import BadRow, Place, Record, quoted
+from workloads.data.values import LONGEST_ROW, TOO_BIG, plain_name
+from workloads.errors import InputError
+
+Lacks = Callable[[Collection[str]], str | None]
+"""Says why a row of column names is not the header."""
+
+HEADER_WITHIN = 100
+"""Lines."""
+_NAME = re.compile(r"[\w.]{1,40}")
+_UNPAIRED = 'a cell\'s quotes do not pair up; enclose it in quotes, and write a quote in it as ""'
+
+
+def rows(head: str, lines: Iterator[str], name: str, lacks: Lacks) -> Iterator[Record]:
+    """`head` is the start of the text that `lines` gives in full."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    number, header, dialect = _header(head, name, lacks)
+    columns = [plain_name(cell) for cell in header]
+    width = max(index for index, column in enumerate(columns, 1) if column)
+    if repeated := [column for column in columns if column and columns.count(column) > 1]:
+        raise InputError(f"{Place(name, number)}: the column {quoted(repeated[0])} is there twice. Rename one.")
+    for place, cells in _cells(itertools.islice(lines, number, None), Place(name, number), dialect, len(header)):
+        if cells is None:
+            yield place, BadRow(_UNPAIRED)
+        elif any(cell.strip() for cell in cells[width:]):
+            fix = f"put quotes round a cell that holds a {quoted(dialect['delimiter'])}, or name the column"
+            yield place, BadRow(f"{len(cells)} cells under {width} columns; {fix}")
+        elif cells != header and any(cell.strip() for cell in cells):
+            # Spreadsheets leave out the empty cells at the end of a row.
+            named = itertools.zip_longest(columns[:width], cells[:width], fillvalue="")
+            yield place, {column: cell for column, cell in named if column}
+
+
+def _header(head: str, name: str, lacks: Lacks) -> tuple[int, list[str], dict[str, Any]]:
+    """The first row that holds the columns we need: its line, its cells, and the dialect in which it does."""
+    likeliest: list[str] = []
+    for number, line in enumerate(head.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], 1):
+        readings = []
+        for delimiter in ",\t;|":
+            spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+            readings.append((next(csv.reader([line], **dialect), []), dialect))
+        readings.sort(key=lambda reading: -len(reading[0]))
+        for cells, dialect in readings:
+            columns = [plain_name(cell) for cell in cells if cell.strip()]
+            if columns and lacks(columns) is None:
+                return number, cells, dialect
+        # For the message alone: a header is wider than a title, and has no punctuation.
+        names = [plain_name(cell) for cell in readings[0][0] if cell.strip()]
+        if not likeliest or (len(names) > len(likeliest) and all(map(_NAME.fullmatch, names))):
+            likeliest = names
+    raise InputError(f"{name}: {lacks(likeliest)}")
+
+
+def _cells(
+    lines: Iterator[str], header: Place, dialect: dict[str, Any], width: int
+) -> Iterator[tuple[Place, list[str] | None]]:
+    """Each row's cells, or None. The csv module is kept strict, since its lenient mode moves quotes about."""
+    taken: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = csv.reader(noted(), strict=True, **dialect)
+    while True:
+        taken.clear()
+        place = header._replace(number=header.number + reader.line_num + 1)
+        try:
+            yield place, next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(f"{place}: {TOO_BIG}, or close its quote") from None
+            cells = _with_bare_quotes(taken[0].removesuffix("\n"), dialect["delimiter"]) if len(taken) == 1 else []
+            yield place, cells if len(cells) == width else None
+
+
+def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
+    """A line whose writer did not double the quotes inside a cell. Such a writer does not enclose a TSV's cells."""
+    if delimiter == "\t":
+        return line.split("\t")
+    end = re.escape(delimiter)
+    cell = re.compile(f'"((?:[^"]|"(?!{end}))*+)"{end}|(?!")([^{end}]*){end}')
+    cells, at, line = [], 0, line + delimiter
+    while found := cell.match(line, at):
+        cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
+        at = found.end()
+    return cells if at == len(line) else []
