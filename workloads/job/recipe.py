@@ -1,8 +1,8 @@
 """The job's keys that say what is trained, and how."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from workloads.files import Strict
 
@@ -34,7 +34,19 @@ class Recipe(Strict):
     """Dropout on the adapter's input."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """With auto: bf16 on a card that computes in it, fp16 on an older card, fp32 on a processor."""
+    computation: Literal["fast", "plain"] = "fast"
+    """Both give the same gradients. Fast is compared with plain at start-up, and gives way to it if they differ."""
+    sharding: Literal["none", "fsdp"] = "none"
+    """With fsdp each worker holds a slice of the model, so that it may be larger than one GPU."""
+    quantize: Literal["none", "4bit"] = "none"
+    """With 4bit the base model's linear layers are held in NF4, as in QLoRA."""
     checkpoint_seconds: NonNegativeFloat = 120
     """Seconds between checkpoints: the most that a preemption can cost. 0 saves after every step."""
     examples: NonNegativeInt = 3
     """How many held-out prompts are answered before and after training."""
+
+    @model_validator(mode="after")
+    def _has_one_way_to_fit(self) -> Self:
+        if self.sharding == "fsdp" and self.quantize == "4bit":
+            raise ValueError("4-bit weights cannot be sharded; choose either quantize: 4bit or sharding: fsdp")
+        return self

@@ -27,6 +27,7 @@ class State:
 
     loss_before: float
     answers_before: list[str]
+    precision: str
     loss_scale: float
     step: int = 0
     rows: int = 0

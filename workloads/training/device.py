@@ -55,6 +55,12 @@ def precision(wanted: str, device: torch.device) -> str:
     return "fp16" if wanted == "auto" else wanted
 
 
+def seed(device: torch.device, value: int) -> None:
+    """Fixes what dropout draws next. torch.manual_seed does this for every kind of device, which takes a while."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(value)
+
+
 def release(device: torch.device) -> None:
     """Hands back the memory of tensors that nothing refers to any more."""
     gc.collect()

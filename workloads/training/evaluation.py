@@ -12,8 +12,8 @@ from workloads.data.example import Example
 from workloads.training import device as devices
 from workloads.training import model as models
 from workloads.training.engine import Engine
-from workloads.training.plain import Plain
 from workloads.training.schedule import Rows, prompt_length
+from workloads.training.startup import plain_way
 from workloads.training.team import Team
 
 if TYPE_CHECKING:
@@ -27,11 +27,8 @@ def reproduce(job: "Job", model: Path, adapter: Path, examples: Rows, precision:
     """The loss on `examples` as a user of the adapter gets it: plain PEFT, the plain computation, this worker alone."""
     device = devices.find(job.device)
     try:
-        base = models.load(model, devices.DTYPES[precision], device)
-        PeftModel.from_pretrained(base, adapter, torch_device="cpu").eval()
-        return Engine(Plain(base, device), Team(device), 1024).mean_loss(examples)
+        return _reproduce(job, model, adapter, examples, precision, device)
     finally:
-        base = None  # type: ignore[assignment]
         devices.release(device)
 
 
@@ -68,6 +65,13 @@ def answer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: Row
         pad_token_id=ends[0] if ends else 0,
     )
     return [_text(tokenizer, ids) for ids in output[:, width:].tolist()]
+
+
+def _reproduce(job: "Job", model: Path, adapter: Path, examples: Rows, precision: str, device: torch.device) -> float:
+    placement = models.spilling_from(device) if job.sharding == "fsdp" else models.on(device)
+    base = models.load(model, devices.DTYPES[precision], job.quantize, placement)
+    PeftModel.from_pretrained(base, adapter, torch_device="cpu", max_memory=placement.get("max_memory")).eval()
+    return Engine(base, [plain_way(base, device)], Team(device)).mean_loss(examples)
 
 
 def _first_answer(row: Example) -> list[int]:

@@ -6,10 +6,10 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
 from workloads.errors import JobError
 from workloads.training import checkpoint
+from workloads.training import device as devices
 from workloads.training.checkpoint import State
 from workloads.training.contract import Checkpoints, Progress, Reporter
 from workloads.training.engine import Engine
@@ -67,12 +67,12 @@ def run(
 def not_finite(what: str, state: State, job: "Job") -> str:
     """The message for a loss or gradient that is NaN or infinite."""
     overflow = "fp16 overflows on some models: use --precision fp32, or a card with bf16"
-    in_fp16 = state.loss_scale > 1 or job.precision == "fp16"
+    in_fp16 = state.precision == "fp16"
     if state.step == 0:
         cause = overflow if in_fp16 else f"the weights of {job.model} may be damaged: fetch them again"
         return f"the {what} is not finite before any training; {cause}."
     return (
-        f"the {what} is not finite after {state.step} steps: training diverged. Submit under a new name with a "
+        f"the {what} is not finite after step {state.step}: training diverged. Submit under a new name with a "
         f"--learning-rate below {job.learning_rate:g}.{f' Also, {overflow}.' if in_fp16 else ''}"
     )
 
@@ -83,9 +83,10 @@ def _gradient(
     """The step's mean loss, whether a checkpoint is due, and the gradient's norm."""
     while True:
         # Dropout is seeded by the step, so a resumed run needs no saved generator.
-        torch.manual_seed(int(np.random.SeedSequence([seed, state.step, team.rank]).generate_state(1)[0]))
+        devices.seed(team.device, int(np.random.SeedSequence([seed, state.step, team.rank]).generate_state(1)[0]))
         weights.clear()
         loss, due, norm = weights.combine(engine.backward(rows, weights, state.loss_scale), due)
-        if math.isfinite(norm) or not math.isfinite(loss) or state.loss_scale <= 1:
+        if math.isfinite(loss) and not math.isfinite(norm) and state.loss_scale > 1:
+            state.loss_scale /= 2  # the scaled gradient overflowed: the step is done again, not skipped
+        elif math.isfinite(loss + norm) or not team.most(engine.fall_back("a step's result was not finite")):
             return loss, due, norm / state.loss_scale
-        state.loss_scale /= 2  # the scaled gradient overflowed: the step is done again, not skipped

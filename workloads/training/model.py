@@ -1,17 +1,55 @@
-"""Loading the base model."""
+"""Loading the base model, and finding its parts."""
 
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
+from workloads.errors import require_extra
 
-def load(folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+_CARD_SHARE_FOR_WEIGHTS = 0.6
+
+
+def on(device: torch.device) -> dict[str, Any]:
+    """A placement for `load`: all of the model on `device`."""
+    return {"device_map": {"": device}}
+
+
+def spilling_from(device: torch.device) -> dict[str, Any]:
+    """A placement for `load`: what the card cannot hold stays in main memory, and visits the card layer by layer."""
+    if device.type == "cpu":
+        return on(device)
+    card = int(_CARD_SHARE_FOR_WEIGHTS * torch.cuda.mem_get_info(device)[0])
+    return {"device_map": "auto", "max_memory": {device.index: card, "cpu": psutil.virtual_memory().total}}
+
+
+def load(folder: Path, dtype: torch.dtype, quantize: str, placement: dict[str, Any]) -> PreTrainedModel:
     logging.disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map={"": device}, local_files_only=True)
+    # cuDNN's attention plans anew for each shape, which takes longer than the pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    options = dict(placement)
+    if quantize == "4bit":
+        require_extra("train", "bitsandbytes")
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, local_files_only=True, **options)
+    for module in model.modules():
+        # On such a processor, evaluating would repack 4-bit weights into a form that cannot be trained through.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+    return model
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers, each of attention and what follows it."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def linear_layers(model: nn.Module) -> dict[str, tuple[int, int]]:

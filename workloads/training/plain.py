@@ -7,12 +7,13 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from workloads.data.example import Example
-from workloads.training.schedule import Rows
+from workloads.training.schedule import Rows, prompt_length
+from workloads.training.weights import Weights
+
+_LABELS_AT_ONCE = 1024
 
 
 class Plain:
-    prefix = 0
-
     def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
         self._model, self._device = model, device
 
@@ -29,9 +30,18 @@ class Plain:
     def loss(self, rows: Rows) -> Tensor:
         ids = self._padded([row.ids.astype(np.int64) for row in rows])
         real = self._padded([np.ones(len(row.ids), np.int64) for row in rows])
-        trained = self._padded([row.trained for row in rows])[:, 1:]
-        logits = self._model(input_ids=ids, attention_mask=real, use_cache=False).logits
-        return F.cross_entropy(logits[:, :-1][trained].float(), ids[:, 1:][trained], reduction="sum")
+        # Columns are counted from the right, where it makes no difference whether the model heeds logits_to_keep.
+        columns = ids.shape[1] - min(map(prompt_length, rows))
+        trained = self._padded([row.trained for row in rows])[:, -columns:]
+        logits = self._model(input_ids=ids, attention_mask=real, use_cache=False, logits_to_keep=columns + 1).logits
+        logits, targets = logits[:, -columns - 1 : -1][trained], ids[:, -columns:][trained]
+        chunks = zip(logits.split(_LABELS_AT_ONCE), targets.split(_LABELS_AT_ONCE), strict=True)
+        return torch.stack([F.cross_entropy(some.float(), labels, reduction="sum") for some, labels in chunks]).sum()
+
+    def backward(self, rows: Rows, weights: Weights, factor: Tensor) -> Tensor:
+        loss = self.loss(rows)
+        weights.accumulate(loss, factor)
+        return loss.detach()
 
     def _padded(self, arrays: list[np.ndarray]) -> Tensor:
         longest = max(map(len, arrays))

@@ -51,8 +51,11 @@ def rate_factor(step: int, steps: int, warmup: float, decay: str) -> float:
     return _DECAYS[decay]((step - rising) / (steps - rising))
 
 
-def deal(rows: Rows, hands: int, prefix: int = 0) -> list[list[Example]]:
-    """Splits rows into `hands` of about equal tokens, not counting a shared `prefix`. A hand may be empty."""
+def deal(rows: Rows, hands: int) -> list[list[Example]]:
+    """Splits rows into `hands` of about equal tokens, not counting the prefix that all share. A hand may be empty."""
+    if hands == 1:
+        return [list(rows)]
+    prefix = common_prefix(rows)
     dealt: list[list[Example]] = [[] for _ in range(hands)]
     tokens = [0] * hands
     for row in sorted(rows, key=lambda row: -len(row.ids)):
@@ -69,3 +72,19 @@ def count_labels(rows: Rows) -> int:
 def prompt_length(row: Example) -> int:
     """The tokens before the first label."""
     return int(row.trained.argmax())
+
+
+def input_length(row: Example) -> int:
+    """The tokens before the last label. Those from there on predict nothing."""
+    return len(row.trained) - 1 - int(row.trained[::-1].argmax())
+
+
+def shared_length(one: Example, other: Example) -> int:
+    """How many first tokens two rows have in common, short of any that predicts a label."""
+    most = min(prompt_length(one), prompt_length(other)) - 1
+    differences = np.flatnonzero(one.ids[:most] != other.ids[:most])
+    return int(differences[0]) if len(differences) else most
+
+
+def common_prefix(rows: Rows) -> int:
+    return min((shared_length(rows[0], row) for row in rows[1:]), default=0)

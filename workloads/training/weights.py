@@ -29,8 +29,8 @@ class Weights(ABC):
         """Sets the gradient to zero."""
 
     @abstractmethod
-    def accumulate(self, loss: Tensor) -> None:
-        """Adds the gradient of `loss`."""
+    def accumulate(self, output: Tensor, gradient: Tensor) -> None:
+        """Adds what follows for the weights from the `gradient` at one of the model's outputs."""
 
     @abstractmethod
     def combine(self, loss: Tensor, flag: bool) -> tuple[float, bool, float]:
@@ -84,10 +84,10 @@ class Replicated(Weights):
     def clear(self) -> None:
         self._message.zero_()
 
-    def accumulate(self, loss: Tensor) -> None:
+    def accumulate(self, output: Tensor, gradient: Tensor) -> None:
         # Nothing is added until the whole pass has worked, so one that runs out of memory can be tried again.
-        gradients = torch.autograd.grad(loss, list(self._parameters.values()), materialize_grads=True)
-        self._gradient += torch.cat([gradient.flatten() for gradient in gradients])
+        parts = torch.autograd.grad(output, list(self._parameters.values()), gradient, materialize_grads=True)
+        self._gradient += torch.cat([part.flatten() for part in parts])
 
     def combine(self, loss: Tensor, flag: bool) -> tuple[float, bool, float]:
         self._message[-2] = loss

@@ -1,0 +1,117 @@
+"""The start-up check: a faster way is used only if its gradients are the plain ones, on this model and these rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from workloads.data.example import Example
+from workloads.training.schedule import Rows, input_length
+from workloads.training.weights import Weights
+
+_MOST_LABELS = 256
+_LEAST_ALLOWED = 1e-3
+# How many times rounding's own effect a difference may be.
+_OVERALL, _EACH_TENSOR = 2, 4
+
+
+class DisagreementError(Exception):
+    """A faster way's result is not the reference's."""
+
+
+class Result(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+class Distance(NamedTuple):
+    """Between two results, relative to the size of the second."""
+
+    loss: float
+    overall: float
+    tensors: dict[str, float]
+
+
+NO_NOISE = Distance(0, 0, {})
+
+
+def probe(longest: Example, other: Example) -> Rows:
+    """Two rows that exercise everything: the run's longest, and another that is made to share its opening."""
+    opening = min(input_length(longest), input_length(other)) // 2
+    other = Example(np.concatenate([longest.ids[:opening], other.ids[opening:]]), other.trained)
+    rows = []
+    for row in (longest, other):
+        labels = np.flatnonzero(row.trained)
+        trained = np.zeros_like(row.trained)
+        # The last few alone, since the plain computation holds all their logits at once.
+        trained[labels[labels > max(opening, labels[-1] - _MOST_LABELS)]] = True
+        rows.append(Example(row.ids, trained))
+    return rows
+
+
+@contextmanager
+def telling_weights(weights: Weights) -> Iterator[None]:
+    """A new adapter's B is zero, which makes A's gradient zero however it is computed."""
+    zeros = [value for name, value in weights.values().items() if ".lora_B." in name]
+    generator = torch.Generator().manual_seed(0)
+    for value in zeros:
+        weights.assign(value, torch.randn(value.shape, generator=generator) * 0.01)
+    weights.refresh()
+    try:
+        yield
+    finally:
+        for value in zeros:
+            value.zero_()
+        weights.refresh()
+        weights.clear()
+
+
+@contextmanager
+def rounding_differently(model: PreTrainedModel) -> Iterator[None]:
+    """Moves one embedding value in eight by its last bit, after which every rounding falls afresh.
+
+    In 16 bits rounding alone moves a gradient by percents, and by how many depends on the model. This measures it
+    without a copy of the model in fp32.
+    """
+
+    def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        nudged = output.clone()
+        nudged[..., ::8] *= 1 + torch.finfo(output.dtype).eps
+        return nudged
+
+    with model.get_input_embeddings().register_forward_hook(nudge):
+        yield
+
+
+def distance(result: Result, reference: Result) -> Distance:
+    def squares(tensors: Iterator[Tensor]) -> np.ndarray:
+        return torch.stack([tensor.norm() for tensor in tensors]).double().square().numpy()
+
+    errors = squares(result.gradients[name] - gradient for name, gradient in reference.gradients.items())
+    sizes = squares(iter(reference.gradients.values()))
+    # A gradient that is zero in theory, as an unused expert's, is all rounding.
+    floored = np.maximum(sizes, 1e-8 * sizes.mean() + 1e-60)
+    return Distance(
+        loss=abs(result.loss - reference.loss) / max(abs(reference.loss), 1),
+        overall=float(np.sqrt(errors.sum() / floored.sum())),
+        tensors=dict(zip(reference.gradients, np.sqrt(errors / floored).tolist(), strict=True)),
+    )
+
+
+def insist(found: Distance, noise: Distance) -> None:
+    """Raises if `found` is more than rounding explains. A wrong position shows in one tensor long before in all."""
+    limits = [
+        ("the loss", found.loss, noise.overall),
+        ("the gradient", found.overall, _OVERALL * noise.overall),
+        *(
+            (f"the gradient of {name}", error, _EACH_TENSOR * max(noise.tensors.get(name, 0), noise.overall))
+            for name, error in found.tensors.items()
+        ),
+    ]
+    for what, error, limit in limits:
+        if not error <= (limit := max(limit, _LEAST_ALLOWED)):  # NaN fails too
+            raise DisagreementError(f"{what} differs by {error:.1%}, where rounding explains {limit:.1%}")
