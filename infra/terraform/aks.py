@@ -1,0 +1,139 @@
+"""The plan's AKS cluster, its pools and its identities, through azurerm."""
+
+from infra.plan import Plan, azure
+from infra.terraform.azure import LOGIN, assign, sign_in, tags
+from infra.terraform.ground import Ground
+from infra.terraform.stack import Body, Code, Stack
+
+# Where azurerm's name for a setting is not Azure's own.
+RENAMED = {"network_dataplane": "network_data_plane", "max_node_provision_time": "max_node_provisioning_time"}
+
+
+def build_aks(stack: Stack, plan: Plan, after: list[str]) -> Ground:
+    wanted: azure.Azure = plan.site.cluster
+    sign_in(stack, wanted)
+    stored = [_stored(stack, wanted.storage)] if wanted.storage else []
+    group = stack.resource(
+        "azurerm_resource_group",
+        "cluster",
+        name=wanted.group,
+        location=wanted.location,
+        tags=tags(plan),
+        depends_on=[*after, *stored],
+    )
+    place = {"resource_group_name": Code(f"{group}.name"), "location": wanted.location, "tags": tags(plan)}
+    cluster = _cluster(stack, wanted, place)
+    pools = [_pool(stack, pool, cluster) for pool in wanted.pools]
+    identity = stack.resource("azurerm_user_assigned_identity", "jobs", name=wanted.identity, **place)
+    stack.late |= {
+        azure.JOB_CLIENT: Code(f"{identity}.client_id"),
+        azure.JOB_PRINCIPAL: Code(f"{identity}.principal_id"),
+        azure.KUBELET_PRINCIPAL: Code(f"{cluster}.kubelet_identity[0].object_id"),
+    }
+    credentials = _credentials(stack, wanted, identity, cluster)
+    roles = assign(stack, [role for role in wanted.roles if not role.kept], {"cluster": cluster})
+
+    # With Entra sign-in, kube_config would ask for a device code. Without, it is the one that has a certificate.
+    config = f"{cluster}.kube_admin_config" if wanted.entra else f"{cluster}.kube_config"
+    pem = ["cluster_ca_certificate", "client_certificate", "client_key"]
+    stack.output(
+        "get_credentials",
+        f"az aks get-credentials --admin --subscription {azure.SUBSCRIPTION} "
+        f"--resource-group {wanted.group} --name {wanted.cluster}",
+        "Adds the cluster to your kubeconfig.",
+    )
+    return Ground(
+        ready=[cluster, *pools, *credentials, *roles],
+        connection={"host": Code(f"{config}[0].host")} | {key: Code(f"base64decode({config}[0].{key})") for key in pem},
+        environment={"TUNEYARD_KUBECONFIG": Code(f"{config}_raw")},
+    )
+
+
+def _stored(stack: Stack, storage: azure.Storage) -> str:
+    """Fails the plan until the storage stack is applied. The account's own data source would read its keys."""
+    group = f"/subscriptions/{azure.SUBSCRIPTION}/resourceGroups/{storage.group}"
+    account = f"{group}/providers/Microsoft.Storage/storageAccounts/{storage.account}"
+    return stack.data(
+        "azurerm_storage_container", "apply_the_storage_stack_first", name=storage.container, storage_account_id=account
+    )
+
+
+def _cluster(stack: Stack, wanted: azure.Azure, place: Body) -> str:
+    system = wanted.system_pool
+    entra = {"tenant_id": Code(f"{LOGIN}.tenant_id"), "azure_rbac_enabled": False}
+    return stack.resource(
+        "azurerm_kubernetes_cluster",
+        "cluster",
+        name=wanted.cluster,
+        **place,
+        dns_prefix=wanted.cluster,
+        node_resource_group=wanted.node_group,
+        kubernetes_version=wanted.kubernetes,
+        identity={"type": "SystemAssigned"},
+        role_based_access_control_enabled=True,
+        azure_active_directory_role_based_access_control=entra if wanted.entra else None,
+        local_account_disabled=False,
+        oidc_issuer_enabled=True,
+        workload_identity_enabled=True,
+        network_profile=_renamed(wanted.network),
+        auto_scaler_profile=_renamed(wanted.autoscaler),
+        # The one taint that azurerm allows here has a switch of its own.
+        default_node_pool=_nodes(system) | {"only_critical_addons_enabled": bool(system.taints)},
+        lifecycle={"ignore_changes": ["default_node_pool[0].upgrade_settings"]},
+    )
+
+
+def _pool(stack: Stack, pool: azure.NodePool, cluster: str) -> str:
+    # Left to itself azurerm changes these through a second pool beside the first, for which there is rarely quota.
+    shape = stack.resource("terraform_data", f"shape_of_{pool.name}", input=[pool.size, pool.disk_gib])
+    spot = {"priority": "Spot", "eviction_policy": "Delete", "spot_max_price": -1}
+    return stack.resource(
+        "azurerm_kubernetes_cluster_node_pool",
+        pool.name,
+        kubernetes_cluster_id=Code(f"{cluster}.id"),
+        mode="User",
+        os_type="Linux",
+        auto_scaling_enabled=True,
+        min_count=pool.min_nodes,
+        max_count=pool.max_nodes,
+        node_taints=pool.taints or None,
+        gpu_driver="None" if pool.gpu else None,
+        **_nodes(pool),
+        **(spot if pool.spot else {}),
+        # The count is the autoscaler's, and Azure fills in upgrade settings of its own.
+        lifecycle={"ignore_changes": ["node_count", "upgrade_settings"], "replace_triggered_by": [shape]},
+    )
+
+
+def _nodes(pool: azure.NodePool) -> Body:
+    return {
+        "name": pool.name,
+        "vm_size": pool.size,
+        "node_count": pool.min_nodes,
+        "os_sku": pool.os,
+        "os_disk_type": pool.disk_type,
+        "os_disk_size_gb": pool.disk_gib,
+        "max_pods": pool.max_pods,
+        "node_labels": pool.labels,
+    }
+
+
+def _credentials(stack: Stack, wanted: azure.Azure, identity: str, cluster: str) -> list[str]:
+    credentials: list[str] = []
+    for name, subject in wanted.subjects.items():
+        credential = stack.resource(
+            "azurerm_federated_identity_credential",
+            name,
+            name=name,
+            user_assigned_identity_id=Code(f"{identity}.id"),
+            issuer=Code(f"{cluster}.oidc_issuer_url"),
+            subject=subject,
+            audience=[wanted.audience],
+            depends_on=credentials[-1:],
+        )
+        credentials.append(credential)
+    return credentials
+
+
+def _renamed(settings: dict[str, str]) -> dict[str, str]:
+    return {RENAMED.get(key, key): value for key, value in settings.items()}

@@ -1,0 +1,51 @@
+"""What the two stacks of a platform on AKS share: the provider, the late values, and role assignments."""
+
+from itertools import groupby
+
+from infra.plan import Plan, azure
+from infra.terraform.stack import Body, Code, Stack
+
+LOGIN = "data.azurerm_client_config.login"
+
+
+def sign_in(stack: Stack, wanted: azure.Azure) -> None:
+    stack.provider(
+        "azurerm",
+        subscription_id=wanted.subscription,
+        # The account has no keys, and its maker has no role on its data yet.
+        storage_use_azuread=True,
+        features={"storage": {"data_plane_available": False}},
+        # By default the provider registers some seventy.
+        resource_provider_registrations="core",
+        resource_providers_to_register=["Microsoft.ContainerService"],
+    )
+    stack.data("azurerm_client_config", "login")
+    stack.late[azure.SUBSCRIPTION] = Code(f"{LOGIN}.subscription_id")
+    stack.late[azure.DEPLOYER] = Code(f"lower({LOGIN}.object_id)")
+    if storage := wanted.storage:
+        # `Storage.account_name`, for a subscription that is unknown offline. Neither stack needs the other's state.
+        digest = f'sha256("${{{LOGIN}.subscription_id}}/{storage.group}")'
+        name = stack.local("storage_account", Code(f'"{storage.stem}${{substr({digest}, 0, 10)}}"'))
+        stack.late[azure.STORAGE_ACCOUNT] = Code(name)
+        stack.output("storage_account_name", storage.account, "For AZURE_STORAGE_ACCOUNT_NAME.")
+
+
+def tags(plan: Plan) -> dict[str, str]:
+    return {"tuneyard-platform": plan.platform.name}
+
+
+def assign(stack: Stack, roles: list[azure.Role], targets: dict[str, str]) -> list[str]:
+    """`targets` has the address of what a role is on, where that is this stack's to wait for."""
+    addresses = []
+    for name, group in groupby(roles, key=lambda role: f"{role.on}_{role.holder if role.new_identity else 'people'}"):
+        role, *_ = alike = list(group)
+        if role.new_identity:
+            who: Body = {"principal_id": role.principal, "principal_type": "ServicePrincipal"}
+        else:
+            # A set, so that a deployer who is also a listed user gets one assignment.
+            people = stack.local(name, [each.principal for each in alike])
+            who = {"for_each": Code(f"toset({people})"), "principal_id": Code("each.value")}
+        after = [targets[role.on]] if role.on in targets else None
+        body = {"role_definition_name": role.role, "scope": role.scope, "depends_on": after, **who}
+        addresses.append(stack.resource("azurerm_role_assignment", name, **body))
+    return addresses

@@ -1,0 +1,146 @@
+"""The platform in a folder of Terraform stacks, as teardown sees it."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from infra.kube import Access, Kube
+from infra.plan.parts import OWNER_LABEL
+from infra.teardown import Deployment, Outline
+from infra.terraform.ground import CONTEXT, GUARD, OUTLINE, OUTLINE_VERSION, users_kubeconfig
+from infra.terraform.stack import FILE
+from workloads import record
+from workloads.errors import InputError, TuneyardError
+
+Resources = dict[str, dict[str, Any]]
+"""Their attributes, by address."""
+
+_LAST_APPLIED = record.FOLDER / "terraform"
+_IN_CLUSTER = ("helm_release.", "kubernetes_")
+
+
+def remember(folder: Path) -> None:
+    """So that a bare `teardown` finds the stacks, wherever they were written."""
+    record.FOLDER.mkdir(mode=0o700, exist_ok=True)
+    _LAST_APPLIED.write_bytes(os.fsencode(folder))
+
+
+def find_deployment(folder: Path | None) -> Deployment | None:
+    """In `folder`, or else in the one that was last applied from here."""
+    if folder is None:
+        folder = Path(os.fsdecode(_LAST_APPLIED.read_bytes())) if _LAST_APPLIED.is_file() else None
+        if not (folder and folder.is_dir()):
+            return None
+    if not (folder / "platform" / FILE).is_file():
+        raise InputError(f"{folder} has no platform/{FILE}. Give the folder that was synth's --out.")
+    platform, storage = _Terraform(folder / "platform"), _Terraform(folder / "storage")
+    held = platform.resources()
+    if not (outline := _outline(held) or _outline(storage.resources())):
+        return None
+    context = held[GUARD]["output"]["value"].get(CONTEXT) if GUARD in held else None
+    inside = [address for address in held if address.startswith(_IN_CLUSTER)]
+    access = Access(_admin_kubeconfig(held), context, outline.owns_cluster) if inside else None
+
+    def destroy(pass_over_cluster: bool) -> None:
+        left = inside if pass_over_cluster or not access else _namespaces_with_claims(held, access, outline)
+        if left:
+            platform.ask("state", "rm", *left)
+        # Only Azure's resources need a refresh, to find those deleted by hand. The others' deletion finds that out.
+        refresh = f"-refresh={str(outline.owns_cluster).lower()}"
+        variables = {"TF_VAR_kubeconfig": users_kubeconfig(), "TF_VAR_context": context or ""}
+        platform.run("destroy", "-auto-approve", "-input=false", refresh, environ=variables)
+        if (saved := record.load()) and saved.name == outline.name:
+            record.forget()
+
+    return Deployment(
+        outline=outline,
+        running=bool(held),
+        access=access,
+        store_environ={},
+        destroy=destroy,
+        destroy_storage=lambda: _destroy_storage(storage),
+    )
+
+
+@dataclass(frozen=True)
+class _Terraform:
+    """The command line, in one stack's folder."""
+
+    folder: Path
+
+    def resources(self) -> Resources:
+        if not any((self.folder / name).exists() for name in (".terraform", "terraform.tfstate")):
+            return {}
+        found = json.loads(self.ask("state", "pull").strip() or "{}").get("resources", [])
+        return {
+            f"{resource['type']}.{resource['name']}": resource["instances"][0]["attributes"]
+            for resource in found
+            if resource["mode"] == "managed" and resource["instances"]
+        }
+
+    def run(self, *arguments: str, environ: dict[str, str] | None = None) -> None:
+        """With the user's terminal, for Terraform's progress."""
+        if self._call(arguments, environ or {}, capture=False).returncode:
+            raise TuneyardError(
+                f"`terraform {arguments[0]}` did not finish; see above. Running this again goes on from there."
+            )
+
+    def ask(self, *arguments: str) -> str:
+        ran = self._call(arguments, {"TF_CLI_ARGS": "-no-color"}, capture=True)
+        if ran.returncode:
+            raise InputError(f"`terraform {' '.join(arguments[:2])}` failed in {self.folder}: {ran.stderr.strip()}")
+        return ran.stdout
+
+    def _call(
+        self, arguments: tuple[str, ...], extra: dict[str, str], capture: bool
+    ) -> subprocess.CompletedProcess[str]:
+        if not (program := shutil.which("terraform")):
+            raise InputError(f"the platform in {self.folder.parent} is Terraform's, and terraform is not on PATH.")
+        environ = os.environ | extra | {"CHECKPOINT_DISABLE": "1"}
+        return subprocess.run([program, *arguments], cwd=self.folder, env=environ, capture_output=capture, text=True)
+
+
+def _outline(resources: Resources) -> Outline | None:
+    if OUTLINE not in resources:
+        return None
+    fields = json.loads(resources[OUTLINE]["input"]["value"])
+    if fields.pop("version") > OUTLINE_VERSION:
+        raise InputError("a newer Tuneyard wrote these stacks. Upgrade Tuneyard.")
+    return Outline(**fields)
+
+
+def _admin_kubeconfig(resources: Resources) -> str | None:
+    cluster = resources.get("azurerm_kubernetes_cluster.cluster", {})
+    return cluster.get("kube_admin_config_raw") or cluster.get("kube_config_raw")
+
+
+def _namespaces_with_claims(resources: Resources, access: Access, outline: Outline) -> list[str]:
+    """A claim may hold someone's work, and would go with its namespace."""
+    kube, others = Kube(access), f"{OWNER_LABEL}!={outline.name}"
+    return [
+        address
+        for address, attributes in resources.items()
+        if address.startswith("kubernetes_namespace_v1.")
+        and any(kube.list("v1", "PersistentVolumeClaim", attributes["id"], others))
+    ]
+
+
+def _destroy_storage(storage: _Terraform) -> None:
+    """The guard is lifted for one plan only, so that it is back before anything is deleted."""
+    lifted = {
+        kind: {name: {"lifecycle": {"prevent_destroy": False}} for name in named}
+        for kind, named in json.loads((storage.folder / FILE).read_bytes())["resource"].items()
+    }
+    override = storage.folder / "delete_data_override.tf.json"
+    with tempfile.TemporaryDirectory() as private:
+        try:
+            override.write_text(json.dumps({"resource": lifted}))
+            storage.run("plan", "-destroy", "-input=false", f"-out={private}/plan")
+        finally:
+            override.unlink(missing_ok=True)
+        storage.run("apply", "-input=false", f"{private}/plan")

@@ -1,0 +1,83 @@
+"""The plan's charts and Kubernetes objects, through the Helm and Kubernetes providers."""
+
+import hashlib
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from infra.plan import Chart, Manifest, Plan
+from infra.terraform.stack import Code, Stack, document
+from workloads.errors import InputError
+
+CHART = Path(__file__).with_name("chart")
+# In seconds. On a node that is already up, the GPU operator is ready only once it has built the driver.
+PATIENCE = 1200
+# A release whose install failed would be in no state, and in the way of the next try.
+_WHOLE_OR_NOT_AT_ALL = {"atomic": True, "timeout": PATIENCE, "timeouts": dict.fromkeys(["create", "update"], "45m")}
+
+
+def release(stack: Stack, chart: Chart, after: list[str]) -> str:
+    if urlsplit(chart.repository or chart.chart).password:
+        raise InputError(
+            "charts: the address holds a password, which would be in the stack and its state. "
+            "Sign in with `helm registry login`, or give a folder of charts."
+        )
+    return stack.resource(
+        "helm_release",
+        chart.release,
+        name=chart.release,
+        namespace=chart.namespace,
+        chart=chart.chart,
+        repository=chart.repository,
+        version=chart.version,
+        values=[document(chart.values)],
+        depends_on=after,
+        **_WHOLE_OR_NOT_AT_ALL,
+    )
+
+
+def objects(stack: Stack, plan: Plan, stage: list[Manifest], after: list[str]) -> list[str]:
+    """Gives what the next stage waits for.
+
+    Helm keeps a release in a namespace, and its values in the state, so it makes neither namespaces nor Secrets.
+    """
+    made = [_namespace(stack, manifest, after) for manifest in stage if manifest["kind"] == "Namespace"]
+    made += [_secret(stack, plan, manifest, after) for manifest in stage if manifest["kind"] == "Secret"]
+    if rest := [manifest for manifest in stage if manifest["kind"] not in {"Namespace", "Secret"}]:
+        # Named for its first kind, so that no object moves to another release when a stage comes or goes.
+        name = f"tuneyard-{rest[0]['kind'].lower()}"
+        chart = Chart(name, plan.record.namespace, "./chart", None, None, {"objects": rest})
+        made.append(release(stack, chart, [*after, *made]))
+    return made or after
+
+
+def _namespace(stack: Stack, manifest: Manifest, after: list[str]) -> str:
+    return stack.resource(
+        "kubernetes_namespace_v1",
+        manifest["metadata"]["name"],
+        metadata=manifest["metadata"],
+        depends_on=after,
+        # OpenShift keeps a namespace's range of user ids there.
+        lifecycle={"ignore_changes": ["metadata[0].annotations"]},
+    )
+
+
+def _secret(stack: Stack, plan: Plan, manifest: Manifest, after: list[str]) -> str:
+    """Its data is write-only: Terraform keeps none of it, and sends it again only when the revision changes."""
+    names = plan.platform.store_env
+    revision = str(int(hashlib.sha256(document(manifest["stringData"]).encode()).hexdigest()[:6], 16) + 1)
+    if names:
+        raised = stack.variable("store_revision", "Raise it when the store's keys change.", type="number", default=0)
+        revision += f" + {raised.source}"
+    given = [
+        {"condition": Code(f'var.{name} != ""'), "error_message": f"store_env names {name}. Export TF_VAR_{name}."}
+        for name in names
+    ]
+    return stack.resource(
+        "kubernetes_secret_v1",
+        manifest["metadata"]["name"],
+        metadata=manifest["metadata"],
+        data_wo=manifest["stringData"],
+        data_wo_revision=Code(revision),
+        depends_on=after,
+        lifecycle={"precondition": given} if given else None,
+    )

@@ -1,0 +1,84 @@
+"""What an apply needs and no provider can do. The platform stack runs `python -m infra.terraform.steps STEP`."""
+
+import base64
+import hashlib
+import logging
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from infra import datasets
+from infra.doctor import before_creating
+from infra.doctor.existing import check_existing
+from infra.kube import Access, Kube
+from infra.plan import Plan, load_plan
+from infra.store import reach_store
+from infra.teardown import KUEUE
+from infra.terraform.deployment import remember
+from workloads.errors import InputError, TuneyardError
+
+
+def check(plan: Plan) -> None:
+    """What `pulumi up` looks at before its first step, less the programs and the hosts that only it needs."""
+    remember(Path(os.environ["TUNEYARD_STACK"]).parent)
+    if plan.platform.cluster.kind == "k3s":
+        there = replace(plan.site, context=_access().context)
+        findings = check_existing(replace(plan, site=there, uploads=[] if there.owns_store else plan.uploads), None)
+    else:
+        findings = before_creating(plan)
+    if failed := [str(finding) for finding in findings if finding.fix and finding.subject != "helm"]:
+        raise InputError("\n".join(failed))
+
+
+def fetch(plan: Plan) -> None:
+    datasets.prepare(plan)
+
+
+def wait(plan: Plan) -> None:
+    """Until Kueue would accept the queues. Its webhook can lag its ready pod, and Helm tries only once."""
+    kube = Kube(_access())
+    for first, *_ in plan.stages:
+        if first["apiVersion"] == KUEUE:
+            kube.apply(first, dry_run=True)
+
+
+def upload(plan: Plan) -> None:
+    environ: dict[str, str] = {}
+    for secret in (manifest for manifest in plan.site.manifests if manifest["kind"] == "Secret"):
+        # Generated keys are in no state, and so only in the cluster.
+        data = (Kube(_access()).get(secret) or {}).get("data", {})
+        environ |= {name: base64.b64decode(value).decode() for name, value in data.items()}
+    store = reach_store(os.environ["TUNEYARD_STORE"], environ, _access())
+    for folder, files in datasets.prepare(plan).items():
+        print(f"{store.url_of(folder)}: sent {len(datasets.upload(store, folder, files))} of {len(files)} files")
+
+
+STEPS = {step.__name__: step for step in (check, fetch, wait, upload)}
+
+
+def main(step: str) -> int:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+    try:
+        STEPS[step](_synthesised_plan())
+    except TuneyardError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    return 0
+
+
+def _synthesised_plan() -> Plan:
+    """Read anew rather than passed by Terraform, since a dataset's URL may hold a token."""
+    plan = load_plan(Path(os.environ["TUNEYARD_FILE"]))
+    if hashlib.sha256(plan.file.read_bytes()).hexdigest() != os.environ["TUNEYARD_FILE_SHA256"]:
+        raise InputError(f"{plan.file} has changed since the stack was written. Run `python -m infra synth` again.")
+    return plan
+
+
+def _access() -> Access:
+    return Access(os.environ.get("TUNEYARD_KUBECONFIG"), os.environ.get("TUNEYARD_CONTEXT"))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

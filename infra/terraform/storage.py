@@ -1,0 +1,59 @@
+"""The storage stack on Azure: the account, and people's access to it."""
+
+from infra.plan import Plan, azure
+from infra.teardown import Outline
+from infra.terraform.azure import assign, sign_in, tags
+from infra.terraform.ground import guard
+from infra.terraform.stack import Code, Stack
+
+KEPT = {"prevent_destroy": True}
+WAY_OUT = (
+    "That would replace the storage, and lose every adapter. "
+    "Change it back, or copy what you need and run: python -m infra teardown --delete-data"
+)
+
+
+def storage_stack(plan: Plan, wanted: azure.Azure, storage: azure.Storage) -> Stack:
+    stack = Stack("storage")
+    sign_in(stack, wanted)
+    group = stack.resource(
+        "azurerm_resource_group",
+        "storage",
+        name=storage.group,
+        location=wanted.location,
+        tags=tags(plan),
+        depends_on=[guard(stack, plan.site.fixed_storage, Outline.of(plan), WAY_OUT)],
+        lifecycle=KEPT,
+    )
+    tier, replication = storage.sku.split("_")
+    retention = {"days": storage.soft_delete_days}
+    account = stack.resource(
+        "azurerm_storage_account",
+        "store",
+        name=storage.account,
+        resource_group_name=Code(f"{group}.name"),
+        location=wanted.location,
+        account_kind="StorageV2",
+        account_tier=tier,
+        account_replication_type=replication,
+        allow_nested_items_to_be_public=False,
+        shared_access_key_enabled=False,
+        default_to_oauth_authentication=True,
+        https_traffic_only_enabled=True,
+        min_tls_version="TLS1_2",
+        blob_properties={"delete_retention_policy": retention, "container_delete_retention_policy": retention},
+        tags=tags(plan),
+        lifecycle=KEPT,
+    )
+    container = stack.resource(
+        "azurerm_storage_container",
+        "store",
+        name=storage.container,
+        storage_account_id=Code(f"{account}.id"),
+        container_access_type="private",
+        lifecycle=KEPT,
+    )
+    # These have no prevent_destroy, which would keep the role of someone who is taken off the list.
+    assign(stack, [role for role in wanted.roles if role.kept], {"store": container})
+    stack.output("store", plan.site.store, "Where datasets and adapters are.")
+    return stack

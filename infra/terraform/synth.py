@@ -1,0 +1,107 @@
+"""Writes a plan's stacks to a folder, through cdktf."""
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from infra.plan import Plan, azure, k3s
+from infra.terraform.k3s import node_commands
+from infra.terraform.objects import CHART
+from infra.terraform.platform import stacks
+from infra.terraform.stack import FILE, Body, Stack
+from workloads.errors import InputError
+
+TERRAFORM = ">= 1.11"  # for write-only arguments
+PROVIDERS = {"azurerm": "~> 4.74", "helm": "~> 3.1", "kubernetes": "~> 3.1", "random": "~> 3.9"}
+IGNORED = ".terraform/\n*.tfstate\n*.tfstate.*\n*.tfvars\n*.tfvars.json\n"
+
+
+def synth(plan: Plan, out: Path) -> list[Path]:
+    """Gives the stacks' folders, in the order to apply them. State, and the user's own files there, are left alone."""
+    texts = _through_cdktf(stacks(plan))
+    try:
+        for name, text in texts.items():
+            (out / name).mkdir(parents=True, exist_ok=True)
+            (out / name / FILE).write_text(text, encoding="utf-8")
+            if not (ignore := out / name / ".gitignore").exists():
+                ignore.write_text(IGNORED)
+        shutil.copytree(CHART, out / "platform/chart", dirs_exist_ok=True, copy_function=shutil.copyfile)
+    except OSError as error:
+        raise InputError(f"cannot write to {out}: {error.strerror or error}. Give a folder as --out.") from None
+    return [out / name for name in texts]
+
+
+def instructions(plan: Plan, folders: list[Path]) -> Iterator[str]:
+    """What the user runs next."""
+    cluster = plan.site.cluster
+    yield f"Wrote {' and '.join(map(str, folders))}. Next:"
+    if isinstance(cluster, k3s.Hosts):
+        yield f"  # Install K3s {cluster.settings.version} on the hosts, with {cluster.nodes[0].name} as the server."
+        yield from (f"  {command}" for command in node_commands(cluster))
+        yield '  export TF_VAR_context="$(kubectl config current-context)"'
+    yield from (f'  export TF_VAR_{name}="${name}"' for name in plan.platform.store_env)
+    commands = [f"terraform -chdir={shlex.quote(str(folder))}" for folder in folders]
+    yield from (f"  {terraform} init && {terraform} apply" for terraform in commands)
+    if isinstance(cluster, azure.Azure):
+        yield f'  eval "$({commands[-1]} output -raw get_credentials)"'
+    context = ["--context", plan.site.context] if plan.site.context else []
+    yield f"  python -m workloads.llm_training connect {shlex.join([*context, '--namespace', plan.record.namespace])}"
+
+
+def _through_cdktf(wanted: list[Stack]) -> dict[str, str]:
+    if not shutil.which(os.environ.get("JSII_NODE", "node")):
+        raise InputError("synth needs Node.js, which cdktf runs on. Get it from https://nodejs.org")
+    os.environ["CHECKPOINT_DISABLE"] = "1"
+    # Node only writes a file here, so a banner about its support dates would bury the instructions for nothing.
+    for kind in ["DEPRECATED", "END_OF_LIFE", "UNTESTED"]:
+        os.environ.setdefault(f"JSII_SILENCE_WARNING_{kind}_NODE_VERSION", ",".join(map(str, range(20, 50))))
+    import cdktf  # it starts Node
+
+    with tempfile.TemporaryDirectory() as scratch:
+        app = cdktf.App(outdir=scratch, stack_traces=False, hcl_output=False)
+        for stack in wanted:
+            scope = cdktf.TerraformStack(app, stack.name)
+            scope.add_override("terraform.required_version", TERRAFORM)
+            # cdktf's own would put the state in the current folder, and forbid a backend.tf of the user's.
+            scope.add_override("terraform.backend", None)
+            for words, body in stack.written().items():
+                _construct(scope, words, body)
+        app.synth()
+        return {s.name: Path(scratch, "stacks", s.name, FILE).read_text(encoding="utf-8") for s in wanted}
+
+
+def _construct(scope: Any, words: tuple[str, ...], body: Body) -> None:
+    """With overrides on cdktf's plain classes, since azurerm's bindings take half a minute and 1 GB to import."""
+    import cdktf
+
+    path = ".".join(words)
+    construct: cdktf.TerraformElement
+    match words:
+        case "provider", name:
+            construct = cdktf.TerraformProvider(
+                scope,
+                path,
+                terraform_resource_type=name,
+                terraform_provider_source=f"hashicorp/{name}",
+                terraform_generator_metadata={"provider_name": name, "provider_version_constraint": PROVIDERS[name]},
+            )
+        case "resource", kind, name:
+            construct = cdktf.TerraformResource(scope, path, terraform_resource_type=kind)
+        case "data", kind, name:
+            construct = cdktf.TerraformDataSource(scope, path, terraform_resource_type=kind)
+        case "variable", name:
+            construct = cdktf.TerraformVariable(scope, path)
+        case "output", name:
+            construct = cdktf.TerraformOutput(scope, path, value=body["value"])
+        case "local", name:
+            return scope.add_override(f"locals.{name}", body["value"])
+        case _:  # cdktf is older than ephemeral resources
+            return scope.add_override(path, body)
+    construct.override_logical_id(name)
+    for key, value in body.items():
+        construct.add_override(key, value)
+    return None
