@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,8 @@ def npm_program(name, package):
 
 
 def _installed(packages, installer, arguments):
-    prefix = CACHE / re.sub(r"[^\w.-]", "-", "_".join(packages))[:100]
+    name = re.sub(r"[^\w.-]", "-", "_".join(packages))
+    prefix = CACHE / (name if len(name) <= 100 else f"{name[:80]}-{zlib.crc32(name.encode()):08x}")
     done = Path(f"{prefix}.done")
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{prefix}.lock"):

@@ -154,6 +154,8 @@ def _local_ray(workers: int) -> Iterator[None]:
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on any system, this makes the node's address loopback
         RAY_AUTH_MODE="token",  # one listener binds every interface all the same
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_DEDUP_LOGS_SKIP_REGEX="State API may be temporarily unavailable",  # that is the dashboard, which is off
+        RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",
     )
     import ray
 

@@ -82,9 +82,9 @@ def _signed_in(environ: Mapping[str, str]) -> Any:
         fix = "Run az login. A pod needs a service account with workload identity, or a store Secret."
     provider = AzureCredentialProvider(credential)
     try:
-        provider()  # here a failure keeps its cause; inside obstore it would look like any lost connection
+        first = [provider()]  # here a failure keeps its cause; inside obstore it would look like an outage
     except AzureError as error:
         unreachable = isinstance(error.__cause__ or error, ServiceRequestError | ServiceResponseError)
         message = f"cannot sign in to Azure: {str(error).splitlines()[0].rstrip('.')}."
         raise (UnavailableError(message) if unreachable else InputError(f"{message} {fix}")) from error
-    return provider
+    return lambda: first.pop() if first else provider()

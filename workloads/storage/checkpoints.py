@@ -78,7 +78,7 @@ class StoredCheckpoints:
                 self._note(f"The checkpoint at step {step} is passed over: {error}")
                 continue
             self._whole.append(step)
-            self._saved(step)
+            self._note(f"Resuming from the checkpoint at step {step}")
             return folder
         return None
 
@@ -120,9 +120,9 @@ class StoredCheckpoints:
 
 
 def _steps(run: RunFolder) -> list[int]:
-    """Newest first, whole or not."""
-    names = run.store.folders(run.key("checkpoints"))
-    return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-\d+", name)), reverse=True)
+    """Newest first, whole or not. By their files, because some stores go on listing a folder that was emptied."""
+    found = (re.match(r"step-(\d+)/", name) for name in run.store.list(run.key("checkpoints")))
+    return sorted({int(match[1]) for match in found if match}, reverse=True)
 
 
 def _prefix(run: RunFolder, step: int) -> str:

@@ -32,8 +32,11 @@ def is_store_url(location: str) -> bool:
     return "://" in location and location.partition("://")[0] in SCHEMES
 
 
-def open_store(url: str, environ: Mapping[str, str] | None = None) -> "Store":
-    """The store, or the place in one, at `url`. Nothing is contacted yet. `environ` adds to this process's own."""
+def open_store(url: str, environ: Mapping[str, str] | None = None, *, patient: bool = True) -> "Store":
+    """The store, or the place in one, at `url`. Nothing is contacted yet.
+
+    `environ` adds to this process's own. Unless `patient`, an outage or a missing role is reported and not waited out.
+    """
     if "://" not in url:
         path = str(Path(url).expanduser().resolve())
         return Store(path, folder.backend(path))
@@ -42,7 +45,7 @@ def open_store(url: str, environ: Mapping[str, str] | None = None) -> "Store":
             f"{url.partition('?')[0]} is not a store. Give azure://CONTAINER@ACCOUNT.blob.core.windows.net/, "
             "s3://BUCKET/, pvc://CLAIM/ or a folder, with no query string."
         )
-    return Store(url.rstrip("/"), SCHEMES[url.partition("://")[0]](url, {**os.environ, **(environ or {})}))
+    return Store(url.rstrip("/"), SCHEMES[url.partition("://")[0]](url, {**os.environ, **(environ or {})}), patient)
 
 
 class Store:
@@ -51,9 +54,9 @@ class Store:
     The key "" is the URL itself, for one that names a file. A prefix is a folder: "a" covers "a/b", and not "ab".
     """
 
-    def __init__(self, url: str, backend: Backend) -> None:
+    def __init__(self, url: str, backend: Backend, patient: bool = True) -> None:
         self.url = url
-        self._backend = backend
+        self._backend, self._patient = backend, patient
         self._has_answered = False
 
     @property
@@ -153,6 +156,8 @@ class Store:
 
     def _patience(self, error: BaseException) -> float:
         """For how many seconds a request that failed with `error` is worth repeating."""
+        if not self._patient:
+            return 0
         if _role_is_missing(error):
             return ROLE_PATIENCE
         if self.on_disk or not isinstance(error, exceptions.GenericError) or _is_refusal(error):

@@ -1,0 +1,95 @@
+"""The real huggingface_hub, against a loopback server that speaks the hub's protocol."""
+
+import collections
+import hashlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.proxy import serving
+from workloads import hub
+from workloads.errors import InputError
+
+COMMIT = "c" * 40
+FILES = {
+    "config.json": b"{}",
+    "model.safetensors": b"weights",
+    "consolidated.safetensors": b"again",
+    "onnx/a.json": b"1",
+}
+RANK = """
+import sys
+from workloads import errors, hub
+hub.FIRST_WAIT = hub.LONGEST_WAIT = 0.01
+try:
+    model = hub.fetch(sys.argv[1], sys.argv[2] or None, weights=True)
+    print(model.revision, *sorted(path.name for path in model.folder.iterdir()))
+except errors.TuneyardError as error:
+    print(type(error).__name__, error)
+"""
+
+
+@pytest.fixture
+def requests():
+    return collections.Counter()
+
+
+@pytest.fixture
+def ranks(tmp_path, requests):
+    """Fetches a model in several processes at once, as the ranks of one pod do. The hub starts out busy."""
+
+    def answer(method, path, headers, body):
+        path = path.partition("?")[0]
+        requests[method, path] += 1
+        if "/org/model" not in path and "/org/gated" not in path:
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/org/model" in path and requests.total() <= 8:
+            return 429, {"Retry-After": "0"}, b""
+        if "/tree/" in path:
+            listed = [
+                {"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in FILES.items()
+            ]
+            return 200, {}, json.dumps(listed).encode()
+        if path.startswith("/api/"):
+            return 200, {}, json.dumps({"id": "org/model", "sha": COMMIT}).encode()
+        if "gated" in path:
+            return 403, {"X-Error-Code": "GatedRepo"}, b""
+        data = FILES[path.partition(f"{COMMIT}/")[2]]
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()}, data
+
+    with serving(answer) as address:
+        environ = os.environ | {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+
+        def fetch(model, revision="", count=1):
+            command = [sys.executable, "-c", RANK, model, revision]
+            started = [subprocess.Popen(command, env=environ, stdout=subprocess.PIPE, text=True) for _ in range(count)]
+            return [process.communicate()[0].strip() for process in started]
+
+        yield fetch
+
+
+def test_a_busy_hub_is_waited_out_and_a_pod_downloads_once(ranks, requests):
+    assert ranks("org/model", COMMIT, count=3) == [f"{COMMIT} config.json model.safetensors"] * 3
+    assert requests["GET", f"/org/model/resolve/{COMMIT}/model.safetensors"] == 1
+    assert requests["HEAD", f"/org/model/resolve/{COMMIT}/model.safetensors"] <= 1
+
+
+def test_an_unknown_model_is_the_users_mistake(ranks):
+    assert ranks("org/typo")[0].startswith('InputError unknown model "org/typo"')
+
+
+def test_a_gated_model_says_how_to_get_in(ranks):
+    assert ranks("org/gated")[0].startswith('InputError the model "org/gated" is gated')
+
+
+def test_a_folder_is_checked_for_what_it_lacks(tmp_path):
+    with pytest.raises(InputError, match="there is no folder"):
+        hub.fetch(str(tmp_path / "typo"), None, weights=False)
+    with pytest.raises(InputError, match=r"no config\.json"):
+        hub.fetch(str(tmp_path), None, weights=False)
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(InputError, match="no weights"):
+        hub.fetch(str(tmp_path), None, weights=True)
