@@ -57,7 +57,7 @@ def reference(api_version: str, kind: str, name: str, namespace: str | None = No
 
 class Kube:
     def __init__(self, access: Access) -> None:
-        self._access = access
+        self.access = access
         self._kinds: dict[tuple[str, str], dict[str, Any]] = {}
 
     def serves(self, api_version: str, kind: str) -> bool:
@@ -109,16 +109,16 @@ class Kube:
     def _client(self) -> client.ApiClient:
         settings = client.Configuration(retries=3)
         try:
-            if self._access.kubeconfig:
+            if self.access.kubeconfig:
                 config.load_kube_config_from_dict(
-                    yaml.safe_load(self._access.kubeconfig), client_configuration=settings
+                    yaml.safe_load(self.access.kubeconfig), client_configuration=settings
                 )
             else:
                 file = os.environ.get("KUBECONFIG")  # the library reads it only once, at import
-                config.load_kube_config(file, self._access.context, settings, persist_config=False)
+                config.load_kube_config(file, self.access.context, settings, persist_config=False)
         except config.ConfigException:
             raise UnreachableError(
-                f'your kubeconfig has no usable context "{self._access.context}". See: kubectl config get-contexts'
+                f'your kubeconfig has no usable context "{self.access.context}". See: kubectl config get-contexts'
             ) from None
         return client.ApiClient(settings)
 

@@ -1,14 +1,14 @@
 """Removes a platform, whichever tool built it: its jobs first, and its store only when asked."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from infra.kube import Access, Kube, UnreachableError, identity, reference, wait_until_gone
 from infra.plan import Manifest, Plan
 from infra.plan.charts import OPERATORS
 from infra.plan.parts import OWNER_LABEL
+from infra.store import reach_store
 from workloads.errors import InputError, TuneyardError
-from workloads.storage.store import open_store
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
 ENDED = {"Complete", "Failed", "ValidationFailed"}
@@ -54,7 +54,6 @@ class Deployment:
     """False once only the storage is left."""
     access: Access | None
     """None if nothing is left in the cluster."""
-    store_environ: Mapping[str, str]
     destroy: Callable[[bool], None]
     """Removes all but the storage. It is told whether what is in the cluster may be passed over."""
     destroy_storage: Callable[[], None]
@@ -129,7 +128,9 @@ def _look_inside(kube: Kube, outline: Outline, options: Options) -> Inside | Non
             if identity(job) not in jobs and job.get("status", {}).get("jobDeploymentStatus") not in ENDED:
                 running.add(job["metadata"]["name"])
             jobs[identity(job)] = job
-    claims = kube.list("v1", "PersistentVolumeClaim", None if outline.owns_cluster else outline.namespace)
+    # The platform's own claim is the built-in store's, whose files stay.
+    where = None if outline.owns_cluster else outline.namespace
+    claims = kube.list("v1", "PersistentVolumeClaim", where, f"!{OWNER_LABEL}")
     return Inside(list(jobs.values()), sorted(running), [identity(claim) for claim in claims])
 
 
@@ -153,8 +154,8 @@ def _refuse_to_strand_others(kube: Kube, outline: Outline) -> None:
 
 
 def _results(deployment: Deployment, options: Options) -> list[str]:
-    store = open_store(deployment.outline.store, deployment.store_environ)
     try:
+        store = reach_store(deployment.outline.store, deployment.outline.namespace, deployment.access)
         return [f"{kind}/{name}" for kind in ("lora", "models") for name in store.folders(kind)]
     except TuneyardError as error:
         if options.force:

@@ -7,6 +7,7 @@ from infra.doctor.aks import check_aks
 from infra.doctor.existing import check_existing
 from infra.doctor.finding import Finding
 from infra.doctor.health import check_health
+from infra.doctor.k3s import check_k3s
 from infra.doctor.tools import check_tools
 from infra.kube import Access, Kube
 from infra.plan import Plan
@@ -19,7 +20,7 @@ __all__ = ["Finding", "before_creating", "examine"]
 Check = Callable[[Plan, Mapping[str, int] | None], Iterator[Finding]]
 """It is given the number of nodes in each pool, or None for a platform that is not up."""
 
-CHECKS: dict[str, Check] = {"aks": check_aks, "existing": check_existing}
+CHECKS: dict[str, Check] = {"aks": check_aks, "existing": check_existing, "k3s": check_k3s}
 
 
 def examine(plan: Plan) -> Iterator[Finding]:

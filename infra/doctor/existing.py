@@ -21,7 +21,7 @@ def check_existing(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Fi
         if not os.environ.get(name):
             yield Finding("store_env", f"{name} is not set", "Export it.")
     if running is None and plan.uploads:
-        yield check_store(plan.site.store)
+        yield check_store(plan.record, None)
     kube = Kube(Access(None, plan.site.context))
     try:
         yield from _namespace(plan, kube)

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from infra.doctor.finding import Finding
-from infra.kube import Kube, identity, reference
+from infra.kube import Access, Kube, identity, reference
 from infra.plan import Manifest, Plan
 from infra.plan.charts import OPERATORS, addons
+from infra.store import reach_store
 from workloads.errors import TuneyardError
 from workloads.record import Record
 from workloads.storage.folder import NotMountedError
-from workloads.storage.store import open_store
 
 REPAIR = "Run: make up"
 
@@ -20,19 +20,19 @@ def check_health(plan: Plan, record: Record, kube: Kube) -> Iterator[Finding]:
     if record.store_secret and not kube.get(reference("v1", "Secret", record.store_secret, record.namespace)):
         fix = REPAIR if plan.platform.store_env else "Create it, with the store's variables as its keys."
         yield Finding(f"Secret {record.store_secret}", "is missing", fix)
-    yield check_store(record.store, [upload.folder for upload in plan.uploads])
+    yield check_store(record, kube.access, [upload.folder for upload in plan.uploads])
 
 
-def check_store(url: str, folders: list[str] | None = None) -> Finding:
+def check_store(record: Record, access: Access | None, folders: list[str] | None = None) -> Finding:
     try:
-        present = open_store(url).folders("")
+        present = reach_store(record.store, record.namespace, access).folders("")
     except NotMountedError as error:
         return Finding("store", "is a volume that this machine has not", None if folders == [] else str(error))
     except TuneyardError as error:
         return Finding("store", "cannot be read", str(error))
     if missing := sorted(set(folders or ()) - set(present)):
         return Finding("store", f"has no {', '.join(missing)}", REPAIR)
-    return Finding("store", f"{url} can be read")
+    return Finding("store", f"{record.store} can be read")
 
 
 def _operators(plan: Plan, kube: Kube) -> Iterator[Finding]:

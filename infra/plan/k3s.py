@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -39,9 +39,16 @@ class Node:
     taints: list[str]
 
 
+@dataclass(frozen=True)
+class Network:
+    wireguard: bool
+    pods: IPv4Network
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hosts:
     settings: K3s
+    network: Network
     nodes: list[Node]
     """The server, and then the agents."""
     store_folder: str | None
@@ -65,9 +72,10 @@ def plan_k3s(platform: Platform, k3s: K3s) -> Site:
     server, sizes = nodes[0], Counter(node.pool for node in nodes)
     pools = [(pool, pool.shape) for pool in platform.pools if pool.shape and sizes[pool.name]]
     folder = None if platform.store else str(PurePosixPath(k3s.store_folder, platform.name))
+    network = Network(k3s.network == "wireguard", k3s.pod_network)
     the_server = {"name": platform.name, "the server (the first of cluster.hosts)": server.name}
     return Site(
-        cluster=Hosts(settings=k3s, nodes=nodes, store_folder=folder),
+        cluster=Hosts(settings=k3s, network=network, nodes=nodes, store_folder=folder),
         pools=[_queue_pool(pool, shape, sizes[pool.name], pool.name == server.pool) for pool, shape in pools],
         machines=[
             Machines(p.name, f"{shape.cpus} CPUs, {shape.memory:g} GiB", sizes[p.name], sizes[p.name], shape.price)
@@ -85,7 +93,7 @@ def plan_k3s(platform: Platform, k3s: K3s) -> Site:
         fixed_cluster=the_server | {"cluster.network": k3s.network, "cluster.pod_network": str(k3s.pod_network)},
         fixed_storage=the_server | {"cluster.store_folder": folder} if folder else {},
         goes=[f"K3s on {', '.join(node.name for node in nodes)}, with every image and volume that it holds"],
-        stays=["the hosts", *([f"the store's files, in {folder} on {server.name}"] if folder else [])],
+        stays=[f"the store's files, in {folder} on {server.name}"] if folder else [],
         notes=[f"The server is {server.name}." + ("" if server.pool else " It is in no pool, so it runs no jobs.")],
         faults=[
             *_host_faults(platform, nodes),
@@ -96,7 +104,7 @@ def plan_k3s(platform: Platform, k3s: K3s) -> Site:
     )
 
 
-def config(k3s: K3s, own: Addresses, server: Addresses | None, name: str) -> dict[str, Any]:
+def config(name: str, network: Network, own: Addresses, server: Addresses | None) -> dict[str, Any]:
     """A node's /etc/rancher/k3s/config.yaml, less its token. `server` is None for the server itself."""
     settings: dict[str, Any] = {"node-name": name}
     if own.interface:
@@ -105,11 +113,11 @@ def config(k3s: K3s, own: Addresses, server: Addresses | None, name: str) -> dic
         settings |= {"node-external-ip": own.peer}
     if server:
         return settings | {"server": f"https://{server.peer}:{API_PORT}"}
-    pods, services = k3s.pod_network.subnets()
+    pods, services = network.pods.subnets()
     wireguard = {"flannel-backend": "wireguard-native", "flannel-external-ip": True}
     return {
         **settings,
-        **(wireguard if k3s.network == "wireguard" else {"flannel-backend": "vxlan"}),
+        **(wireguard if network.wireguard else {"flannel-backend": "vxlan"}),
         "tls-san": [own.api],
         "cluster-cidr": str(pods),
         "service-cidr": str(services),

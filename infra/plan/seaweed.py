@@ -8,7 +8,7 @@ from queues import Resources
 from workloads.cluster.access import STORE as NAME
 from workloads.cluster.access import STORE_PORT as PORT
 
-BUCKET = "llm-pipeline"
+BUCKET = "tuneyard-built-in"
 URL = f"s3://{BUCKET}/"
 REQUESTS = Resources.of("250m", "512Mi")
 # The server holds these in memory only, so new ones open the old files.

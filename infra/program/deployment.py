@@ -34,7 +34,6 @@ def find_deployment(delete_data: bool) -> Deployment | None:
         outline=outline,
         running="cluster" in guards or not outline.owns_store,
         access=Access.from_json(access) if access else None,
-        store_environ=json.loads(first(["Dataset"], "access") or "{}"),
         destroy=_destroy,
         destroy_storage=_destroy_storage,
     )

@@ -20,8 +20,6 @@ class Ground:
     """A secret. None where the plan names a context in the user's own."""
     values: Mapping[str, Input[str]] = field(default_factory=dict)
     """By placeholder."""
-    store_environ: Input[Mapping[str, str]] = field(default_factory=dict)
-    """What this machine needs, beyond its own environment, to reach the store."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from infra.plan import Manifest, Plan, azure, load_plan
 from infra.plan.later import fill, placeholders, variable
 from infra.program import providers
 from infra.program.ground import Ground, guards
+from infra.program.k3s import build_k3s
 from workloads.errors import InputError, TuneyardError
 
 
@@ -49,12 +50,12 @@ def build(plan: Plan) -> None:
     for stage in plan.stages:
         after = objects(stage, after)
 
-    environ: Output[str] = Output.secret(Output.json_dumps(ground.store_environ))
+    store = {"store": plan.site.store, "namespace": plan.record.namespace}
     uploads: list[Resource] = []
     for folder, found in files.items():
-        spec = {"store": plan.site.store, "folder": folder, "hashes": datasets.hashes(found)}
+        spec = store | {"folder": folder, "hashes": datasets.hashes(found)}
         paths = json.dumps({name: str(path) for name, path in found.items()})
-        uploads.append(providers.Dataset(folder, props(spec) | {"access": environ, "paths": paths}, after))
+        uploads.append(providers.Dataset(folder, props(spec) | {"paths": paths}, after))
     # Last, so that a bare `submit` goes only to a platform that is whole.
     providers.LocalRecord("record", props(plan.record.model_dump(mode="json")), [*after, *uploads])
 
@@ -75,7 +76,7 @@ def _build_existing(plan: Plan) -> Ground:
     return Ground(ready=[guards(plan, {}).cluster])
 
 
-BUILDERS: dict[str, Callable[[Plan], Ground]] = {"aks": _build_aks, "existing": _build_existing}
+BUILDERS: dict[str, Callable[[Plan], Ground]] = {"aks": _build_aks, "existing": _build_existing, "k3s": build_k3s}
 
 
 def _secrets(plan: Plan) -> dict[str, Output[str]]:

@@ -20,14 +20,14 @@ from infra.kube import Access, Kube, UnreachableError, identity
 from infra.plan import Chart, Manifest, load_plan
 from infra.plan.parts import OWNER_LABEL
 from infra.stack import CLUSTER_GOES
+from infra.store import FIRST_START, reach_store
 from workloads import record
 from workloads.errors import InputError, TuneyardError
-from workloads.storage.store import open_store
 
 Props = dict[str, Any]
 
 
-def _plainly(method: Callable[..., Any]) -> Callable[..., Any]:
+def plainly(method: Callable[..., Any]) -> Callable[..., Any]:
     """Pulumi prints a provider's whole traceback, which buries a message that was written for the user."""
 
     @functools.wraps(method)
@@ -44,7 +44,7 @@ def _plainly(method: Callable[..., Any]) -> Callable[..., Any]:
 class GuardProvider(dynamic.ResourceProvider):
     """Creates nothing. Pulumi calls `check` in the preview, with the settings of the last run or with none."""
 
-    @_plainly
+    @plainly
     def check(self, olds: Props, news: Props) -> dynamic.CheckResult:
         if "fixed" in olds:
             reasons = refusals(news["guards"], json.loads(olds["fixed"]), json.loads(news["fixed"]))
@@ -112,17 +112,17 @@ class _Kept(dynamic.ResourceProvider):
             drift = f"cannot be read: {error}"
         return dynamic.ReadResult(id_, props | {"drift": drift})
 
-    @_plainly
+    @plainly
     def delete(self, _id: str, props: Props) -> None:
         self.remove(json.loads(props["spec"]), props)
 
-    @_plainly
+    @plainly
     def _applied(self, props: Props, first: bool) -> Props:
         return props | {"applied": json.dumps(self.apply(json.loads(props["spec"]), props, first)), "drift": ""}
 
 
 class _InCluster(_Kept):
-    @_plainly
+    @plainly
     def delete(self, id_: str, props: Props) -> None:
         try:
             if not os.environ.get(CLUSTER_GOES):
@@ -172,11 +172,12 @@ class ReleaseProvider(_InCluster):
 class DatasetProvider(_Kept):
     def apply(self, spec: Props, props: Props, first: bool) -> Fingerprint:
         files = {name: Path(path) for name, path in json.loads(props["paths"]).items()}
-        datasets.upload(open_store(spec["store"], json.loads(props["access"])), spec["folder"], files)
+        store = reach_store(spec["store"], spec["namespace"], _access(props), FIRST_START)
+        datasets.upload(store, spec["folder"], files)
         return spec["hashes"]
 
     def observe(self, spec: Props, props: Props) -> Fingerprint:
-        return datasets.uploaded(open_store(spec["store"], json.loads(props["access"])), spec["folder"])
+        return datasets.uploaded(reach_store(spec["store"], spec["namespace"], _access(props)), spec["folder"])
 
     def remove(self, spec: Props, props: Props) -> None:
         """Nothing leaves the store but with the store itself."""

@@ -61,7 +61,6 @@ def find_deployment(folder: Path | None) -> Deployment | None:
         outline=outline,
         running=bool(held),
         access=access,
-        store_environ={},
         destroy=destroy,
         destroy_storage=lambda: _destroy_storage(storage),
     )

@@ -1,6 +1,5 @@
 """What an apply needs and no provider can do. The platform stack runs `python -m infra.terraform.steps STEP`."""
 
-import base64
 import hashlib
 import logging
 import os
@@ -13,7 +12,7 @@ from infra.doctor import before_creating
 from infra.doctor.existing import check_existing
 from infra.kube import Access, Kube
 from infra.plan import Plan, load_plan
-from infra.store import reach_store
+from infra.store import FIRST_START, reach_store
 from infra.teardown import KUEUE
 from infra.terraform.deployment import remember
 from workloads.errors import InputError, TuneyardError
@@ -44,12 +43,7 @@ def wait(plan: Plan) -> None:
 
 
 def upload(plan: Plan) -> None:
-    environ: dict[str, str] = {}
-    for secret in (manifest for manifest in plan.site.manifests if manifest["kind"] == "Secret"):
-        # Generated keys are in no state, and so only in the cluster.
-        data = (Kube(_access()).get(secret) or {}).get("data", {})
-        environ |= {name: base64.b64decode(value).decode() for name, value in data.items()}
-    store = reach_store(os.environ["TUNEYARD_STORE"], environ, _access())
+    store = reach_store(os.environ["TUNEYARD_STORE"], plan.record.namespace, _access(), FIRST_START)
     for folder, files in datasets.prepare(plan).items():
         print(f"{store.url_of(folder)}: sent {len(datasets.upload(store, folder, files))} of {len(files)} files")
 

@@ -1,0 +1,140 @@
+"""Pulumi resources for K3s: the look at the hosts, a node, and the built-in store's folder.
+
+Every K3s stack's state names this module and its provider classes, and needs them to destroy what it holds. Never
+rename either.
+"""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from pulumi import Input, Output, Resource, ResourceOptions, dynamic
+
+from infra.k3s import install, removal
+from infra.k3s.member import Member
+from infra.k3s.shell import AbsentError, HostError
+from infra.k3s.survey import survey
+from infra.plan import load_plan
+from infra.program.providers import Props, plainly
+from infra.stack import CLUSTER_GOES
+
+_SECRETS = ["kubeconfig", "access_key", "secret_key"]
+
+
+class _Recorded(dynamic.ResourceProvider):
+    """Creates nothing."""
+
+    def create(self, props: Props) -> dynamic.CreateResult:
+        return dynamic.CreateResult("recorded", props)
+
+    def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
+        return dynamic.DiffResult(changes=olds["spec"] != news["spec"])
+
+    def update(self, _id: str, _olds: Props, news: Props) -> dynamic.UpdateResult:
+        return dynamic.UpdateResult(news)
+
+
+class SurveyProvider(_Recorded):
+    @plainly
+    def check(self, olds: Props, news: Props) -> dynamic.CheckResult:
+        """Only when hosts or shapes have changed, so that a host which is down does not hold up a change of quota."""
+        from infra.doctor.k3s import check_k3s
+
+        findings = [] if olds.get("spec") == news["spec"] else check_k3s(load_plan(Path(news["file"])), None)
+        return dynamic.CheckResult(news, [dynamic.CheckFailure("", str(each)) for each in findings if each.fix])
+
+
+class NodeProvider(dynamic.ResourceProvider):
+    def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
+        changed = any(olds[key] != news[key] for key in ("spec", "files", "joins"))
+        return dynamic.DiffResult(changes=changed or bool(olds["drift"]))
+
+    @plainly
+    def create(self, props: Props) -> dynamic.CreateResult:
+        member = Member.from_json(props["spec"])
+        install.install(member)
+        return dynamic.CreateResult(member.name, props | _outputs(member))
+
+    @plainly
+    def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
+        before, member = Member.from_json(olds["spec"]), Member.from_json(news["spec"])
+        moved = (before.login.host, before.login.port) != (member.login.host, member.login.port)
+        if moved and survey(member.login).owner != member.owner:
+            if member.is_server:
+                fix = "Change its address back, or first run: python -m infra teardown"
+                raise HostError(member.name, "its new address is another machine, with no cluster or store", fix)
+            _warn(removal.remove(before.served_by(member)))
+        install.install(member, before)
+        return dynamic.UpdateResult(news | _outputs(member))
+
+    def read(self, id_: str, props: Props) -> dynamic.ReadResult:
+        member = Member.from_json(props["spec"])
+        try:
+            drift = install.drift(member)
+            # K3s renews the administrator's certificate, which lasts a year.
+            return dynamic.ReadResult(id_, props | ({"drift": drift} if drift else _outputs(member)))
+        except HostError as error:
+            # Failing would block the very update that removes the host, or brings its new address.
+            _warn(str(error))
+            return dynamic.ReadResult(id_, props)
+
+    @plainly
+    def delete(self, _id: str, props: Props) -> None:
+        _warn(removal.remove(Member.from_json(props["spec"]), cluster_goes=bool(os.environ.get(CLUSTER_GOES))))
+
+
+class StoreFolderProvider(_Recorded):
+    """The store's pod makes the folder. This only removes it, and is protected from doing so."""
+
+    def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
+        return dynamic.DiffResult(changes=any(olds[key] != news[key] for key in ("spec", "folder")))
+
+    @plainly
+    def delete(self, _id: str, props: Props) -> None:
+        server = Member.from_json(props["spec"])
+        try:
+            server.login.run('rm -rf -- "$1"', props["folder"])
+        except AbsentError as error:
+            _warn(f"host {server.name}: {error.cause}. If it comes back, {props['folder']} is still on it.")
+
+
+def _outputs(member: Member) -> Props:
+    if not member.is_server:
+        return {"drift": ""}
+    access_key, secret_key = install.store_keys(member)
+    # The keys are made when the server is installed, so they tell one cluster from the next.
+    cluster = hashlib.sha256(secret_key.encode()).hexdigest()[:16]
+    secrets = {"kubeconfig": install.kubeconfig(member), "access_key": access_key, "secret_key": secret_key}
+    return {"drift": "", "cluster": cluster, **secrets}
+
+
+def _warn(text: str | None) -> None:
+    if text:
+        print(f"warning: {text}", file=sys.stderr)
+
+
+class Survey(dynamic.Resource, module="tuneyard", name="Survey"):
+    def __init__(self, props: Props, after: list[Resource]) -> None:
+        super().__init__(SurveyProvider(), "hosts", props, ResourceOptions(depends_on=after))
+
+
+class Node(dynamic.Resource, module="tuneyard", name="Node"):
+    """The outputs are the server's."""
+
+    cluster: Output[str]
+    kubeconfig: Output[str]
+    access_key: Output[str]
+    secret_key: Output[str]
+
+    def __init__(self, member: Member, files: str, joins: Input[str], after: list[Resource]) -> None:
+        """`files` stands for the offline files, and `joins` for the cluster: a change of either installs again."""
+        props = {"spec": member.to_json(), "files": files, "joins": joins, **dict.fromkeys(["cluster", *_SECRETS])}
+        options = ResourceOptions(depends_on=after, additional_secret_outputs=_SECRETS)
+        super().__init__(NodeProvider(), member.name, props, options)
+
+
+class StoreFolder(dynamic.Resource, module="tuneyard", name="StoreFolder"):
+    def __init__(self, server: Member, folder: str, after: list[Resource]) -> None:
+        options = ResourceOptions(depends_on=after, protect=True)
+        super().__init__(StoreFolderProvider(), "store", {"spec": server.to_json(), "folder": folder}, options)

@@ -1,0 +1,29 @@
+"""Opens a platform's store from this machine, through its cluster where the store is the built-in one."""
+
+import base64
+
+import yaml
+
+from infra.kube import Access
+from infra.plan import seaweed
+from workloads.cluster import tunnel
+from workloads.cluster.api import Api
+from workloads.errors import UnavailableError
+from workloads.storage.store import Store, open_store
+
+FIRST_START = 900.0
+"""The seconds that the built-in store may take to pull its image and come up."""
+
+
+def reach_store(url: str, namespace: str, access: Access | None, patience: float = 0) -> Store:
+    """`access` is None while the platform has no cluster. The built-in store is awaited for `patience` seconds."""
+    if url != seaweed.URL:
+        return open_store(url)
+    if access is None:
+        raise UnavailableError(f"{url} is served by the cluster, which is not up.")
+    api = Api(namespace, access.context, yaml.safe_load(access.kubeconfig) if access.kubeconfig else None)
+    api.patience = min(api.patience, patience)
+    if not (secret := api.get("Secret", seaweed.NAME)):
+        raise UnavailableError(f"the Secret {seaweed.NAME}, with the store's keys, is missing. Run: make up")
+    environ = {name: base64.b64decode(value).decode() for name, value in secret["data"].items()}
+    return open_store(url, tunnel.reachable(environ, api, patience))
