@@ -21,8 +21,13 @@ IGNORED = ".terraform/\n*.tfstate\n*.tfstate.*\n*.tfvars\n*.tfvars.json\n"
 
 
 def synth(plan: Plan, out: Path) -> list[Path]:
-    """Gives the stacks' folders, in the order to apply them. State, and the user's own files there, are left alone."""
-    texts = _through_cdktf(stacks(plan))
+    """Gives the stacks' folders, in the order to apply them."""
+    return write(stacks(plan), out)
+
+
+def write(wanted: list[Stack], out: Path) -> list[Path]:
+    """State, and the user's own files beside it, are left alone."""
+    texts = _through_cdktf(wanted)
     try:
         for name, text in texts.items():
             (out / name).mkdir(parents=True, exist_ok=True)
