@@ -6,7 +6,6 @@ Few templates mark that part. It is what a turn adds to the prompt that the mode
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -53,8 +52,6 @@ class Chat:
         self._special_tokens = special_tokens
         self._end: str = special_tokens.get("eos_token") or ""
         self.has_template = bool(templates)
-        self.adapted: Counter[str] = Counter()
-        """How many rows had something that the template has no place for: system, tools or reasoning."""
         if not self._end and not templates:
             raise InputError("model: it has neither a chat template nor an end token. Use a causal language model.")
         try:
@@ -90,6 +87,16 @@ class Chat:
             if message["role"] != "assistant" and not _holds(texts[0].text, message):
                 raise BadRow(f"the model's chat template leaves out a {message['role']} turn; merge it into another")
         return texts[::-1]
+
+    def has_no_place_for(self, conversation: Conversation) -> list[str]:
+        """Those of system, tools and reasoning that the template would lose, and that are written as text instead."""
+        messages = conversation.messages
+        present = {
+            "system": messages[0]["role"] == "system",
+            "tools": conversation.tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in messages),
+            "reasoning": any("reasoning_content" in turn for turn in messages),
+        }
+        return [kind for kind, known in self._knows.items() if present[kind] and not known]
 
     def _through(self, messages: list[Message], tools: list[Any]) -> tuple[str, int]:
         """The text up to the end of the last message, and where the model's own part of it starts."""
@@ -130,21 +137,19 @@ class Chat:
         return ended if ended.endswith(self._closers) else answer + self._end
 
     def _adapt(self, conversation: Conversation) -> tuple[list[Message], list[Any], list[int]]:
-        """The messages as templates take them. What this template has no place for is written into their text."""
+        """The messages as templates take them, the tools, and where the answers are."""
         messages, tools = [_for_templates(message) for message in conversation.messages], conversation.tools
-        if not self._knows["tools"] and (tools or any("tool_calls" in m or m["role"] == "tool" for m in messages)):
-            messages, tools = _tools_as_text(messages, tools), []
-            self.adapted["tools"] += 1
+        if messages[0]["role"] == "assistant":
+            messages[0]["weight"] = 0  # a greeting, even once a system turn is put before it
         if self._knows["reasoning"]:
             messages = [_reasoning_apart(message) for message in messages]
-        elif any("reasoning_content" in message for message in messages):
+        homeless = self.has_no_place_for(conversation)
+        if "tools" in homeless:
+            messages, tools = _tools_as_text(messages, tools), []
+        if "reasoning" in homeless:
             messages = [_reasoning_as_text(message) for message in messages]
-            self.adapted["reasoning"] += 1
         if not self._knows["system"] and [message["role"] for message in messages[:2]] == ["system", "user"]:
             messages[:2] = [messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}]
-            self.adapted["system"] += 1
-        if messages[0]["role"] == "system" and conversation.messages[0]["role"] == "assistant":
-            messages[1] = messages[1] | {"weight": 0}  # still a greeting
         return messages, tools, Conversation(messages).answers
 
     def _shows(self, messages: list[Message], tools: list[Any], times: int) -> bool:

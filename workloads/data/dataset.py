@@ -25,9 +25,9 @@ _PAIR = (
     'keep the better one, as in --prompt "{prompt}" --response "{chosen}"'
 )
 _ADAPTED = {
-    "system": "the system turn of {} is put at the start of the user's",
-    "tools": "the tools, calls and results of {} are written as text, in <tools>, <tool_call> and <tool_response>",
-    "reasoning": "the reasoning of {} is written as text, in <think>",
+    "system": "a system turn, so that of {} is put at the start of the user's",
+    "tools": "tools, so the calls and results of {} are written as text, in <tool_call> and <tool_response>",
+    "reasoning": "reasoning, so that of {} is written as text, in <think>",
 }
 
 
@@ -140,7 +140,11 @@ def _choose(
     train, held = _Side(data, data.training), _Side(data, data.layout.held_out)
     if source.eval_data:
         other = fetched(source.eval_data, "eval-data")
-        held = _Side(other, other.layout.held_out or other.layout.train)
+        held = _Side(other, other.layout.held_out or ([] if source.eval_dataset else other.layout.train))
+    if source.eval_dataset and not held.parts:
+        raise InputError(
+            f'--eval-dataset: {held.data.name} has no data set "{source.eval_dataset}". A file goes in --eval-data.'
+        )
     sides = [train, held] if held.parts else [train]
     for side in sides:
         side.hashes = split.hashes_of(side.rows(bad, unused), source.seed)
@@ -194,9 +198,10 @@ def _warnings(encoder: Encoder, unused: set[str]) -> Iterator[str]:
         yield f"Columns that are not trained on: {', '.join(sorted(unused))}. --prompt and --response can name them."
     if not encoder.chat.has_template:
         yield 'The model has no chat template, so turns are written as "User:" and "Assistant:" lines.'
-    for kind, count in encoder.chat.adapted.items():
-        done = _ADAPTED[kind].format(counted(count, "row"))
-        yield f"The model's chat template has no place for it, so {done}. Prompt the tuned model in the same way."
+    for kind, instead in _ADAPTED.items():
+        if count := encoder.counts[kind]:
+            done = instead.format(counted(count, "row"))
+            yield f"The model's chat template has no place for {done}. Prompt the tuned model in the same way."
     if several := encoder.counts["several"]:
         yield (
             f"The model's chat template rewrites earlier turns, so in {counted(several, 'row')} each answer "

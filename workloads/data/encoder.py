@@ -1,6 +1,7 @@
 """From rows to tokens and labels, in batches."""
 
 import bisect
+import dataclasses
 import json
 import re
 from collections import Counter
@@ -12,6 +13,7 @@ from tokenizers import Encoding
 
 from workloads.data import tokenizer
 from workloads.data.chat import Chat, Text
+from workloads.data.conversation import Conversation
 from workloads.data.example import Example
 from workloads.data.faults import BadRow, Faults, Place
 from workloads.data.reading import Row
@@ -19,6 +21,7 @@ from workloads.errors import InputError
 from workloads.job.source import Source
 
 BATCH_CHARACTERS = 250_000
+MANY_ANSWERS = 32
 
 
 class Encoder:
@@ -36,17 +39,19 @@ class Encoder:
         self.long.rows = bad.rows
         self.longest = 0
         self.counts: Counter[str] = Counter()
-        """Rows that were kept, that were cut, that became several examples, and that spell a control token."""
+        """Rows that were kept, that were cut, that became several examples, that spell a control token, and that have
+        something that the template has no place for."""
 
     def batches(self, rows: Iterable[Row]) -> Iterator[list[Example]]:
         batch: list[tuple[Place, list[Text]]] = []
         size = 0
         for row in rows:
             try:
-                texts = self.chat.texts(row.conversation)
+                texts = self.chat.texts(self._trimmed(row.conversation))
             except BadRow as problem:
                 self.bad.add(row.place, str(problem))
                 continue
+            self.counts.update(self.chat.has_no_place_for(row.conversation))
             self.counts["control"] += bool(self._control.search(row.serialised))
             batch.append((row.place, texts))
             size += sum(len(text.text) for text in texts)
@@ -63,6 +68,24 @@ class Encoder:
             pieces.append((text[len(done) :], bool(example.trained[end - 1])))
             done = text
         return pieces
+
+    def _trimmed(self, conversation: Conversation) -> Conversation:
+        """Each answer costs a rendering of all before it, so those far past the limit are passed over. The last stays,
+        and gives the row's length."""
+        answers = conversation.answers
+        if len(answers) <= MANY_ANSWERS:
+            return conversation
+
+        def learning(wanted: list[int]) -> Conversation:
+            turns = conversation.messages[: wanted[-1] + 1]
+            messages = [turn if index in wanted else turn | {"weight": 0} for index, turn in enumerate(turns)]
+            return dataclasses.replace(conversation, messages=messages)
+
+        def length(answer: int) -> int:
+            return len(self._tokenizer.encode(self.chat.texts(learning([answer]))[0].text, add_special_tokens=False))
+
+        within = bisect.bisect_right(answers, self.limit, key=length)
+        return learning([*answers[: within + 1], answers[-1]])
 
     def _encode(self, batch: list[tuple[Place, list[Text]]]) -> list[Example]:
         # The template has written any start token already.

@@ -12,7 +12,7 @@ from typing import Any
 import webencodings
 
 from workloads.data.faults import BadRow, quoted
-from workloads.data.formats import SPELLINGS, Naming
+from workloads.data.fields import SPELLINGS, Naming
 from workloads.data.messages import MEDIA, ROLES, Tags
 from workloads.data.values import DECODER, fields_of, plain_name, refuse_misspelt, text_of
 from workloads.errors import InputError, did_you_mean
@@ -108,7 +108,8 @@ def _chosen(splits: Mapping[str, str | None], where: str, source: Source) -> tup
         if source.dataset
         else only(of(splits, "train", None), "--dataset")
     )
-    if source.eval_dataset:
+    # With --eval-data there are two folders, and this may be the other one.
+    if source.eval_dataset and (not source.eval_data or _matching(source.eval_dataset.split(",")[0], splits)):
         return train, asked("--eval-dataset", source.eval_dataset, "val", "test")
     if not train:
         return [], only(of(splits, "val", "test"), "--eval-dataset")

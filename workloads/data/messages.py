@@ -18,6 +18,7 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
 MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+MOST_TURNS = 2000
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -32,7 +33,9 @@ class Tags:
 
 def turns_of(value: Any, name: str, tags: Tags) -> list[Message]:
     turns, problems = [], []
-    for index, turn in enumerate(list_of(value, f'"{name}"')):
+    if len(value := list_of(value, f'"{name}"')) > MOST_TURNS:
+        raise BadRow(f'"{name}" has over {MOST_TURNS:,} turns, which is the limit; split it')
+    for index, turn in enumerate(value):
         try:
             turns.append(_turn(fields_of(turn, "the turn"), tags))
         except BadRow as problem:
@@ -75,8 +78,8 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    for key in MEDIA:
-        if not is_blank(fields.get(key)):
+    for key, value in fields.items():
+        if key in MEDIA and not is_blank(value):
             raise BadRow(f'"{key}" cannot be trained on, only text; remove it')
 
 

@@ -21,10 +21,12 @@ __all__ = ["conversations"]
 FIX_OR_SKIP = "Fix them, or pass --skip-bad-rows."
 
 
-def conversations(path: Path, source: Source, warn: Callable[[str], None] = lambda _: None) -> Iterator[Conversation]:
+def conversations(
+    path: Path, source: Source, warn: Callable[[str], None] = lambda _: None, name: str | None = None
+) -> Iterator[Conversation]:
     """A file's rows, or a folder's training rows. The bad ones are raised together, after the last good one; if
-    `source` asks to skip them, `warn` is told instead."""
-    data, faults, good = Data.at(path, source), Faults(), 0
+    `source` asks to skip them, `warn` is told instead. `name` is what messages call `path`."""
+    data, faults, good = Data.at(path, source, name), Faults(), 0
     for row in data.rows(data.training, faults, set()):
         good += 1
         yield row.conversation
@@ -63,12 +65,10 @@ class Data:
         if path.name == INFO:
             path, name = path.parent, name.removesuffix(INFO).rstrip("/") or "."
         if path.is_dir():
-            files = {
-                Path(folder, file).relative_to(path).as_posix()
-                for folder, _, found in os.walk(path, followlinks=True)
-                for file in found
-            }
-            layout = layout_of(files, lambda file: (path / file).read_bytes(), name, source)
+            try:
+                layout = layout_of(set(_files_in(path)), lambda file: (path / file).read_bytes(), name, source)
+            except OSError as error:
+                raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
             return cls(path, layout, source, name, is_folder=True)
         if not path.is_file():
             raise InputError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file.")
@@ -76,6 +76,8 @@ class Data:
 
     @property
     def training(self) -> list[Part]:
+        if self.source.dataset and not self.is_folder:
+            raise InputError(f"--dataset chooses among a folder's data sets, and {self.name} is a file. Leave it out.")
         if not self.layout.train:
             raise InputError(f"{self.name} has no training file, only {self.layout.held_out[0].file}. Name the file.")
         return self.layout.train
@@ -92,6 +94,12 @@ class Data:
                 except BadRow as problem:
                     faults.add(place, str(problem))
             unused |= form.unused
+
+
+def _files_in(root: Path) -> Iterator[str]:
+    for folder, folders, files in os.walk(root, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        yield from (Path(folder, file).relative_to(root).as_posix() for file in files)
 
 
 def _row(place: Place, record: object, form: Format) -> Row:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 import webencodings
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from workloads.errors import did_you_mean
 from workloads.files import Strict
 
 
@@ -43,7 +44,8 @@ class Source(Strict):
     @classmethod
     def _is_known(cls, encoding: str) -> str:
         if webencodings.lookup(encoding) is None:
-            raise ValueError(f'"{encoding}" is unknown. Use a name such as windows-1252, utf-16le, shift_jis or gbk')
+            fix = did_you_mean(encoding.lower(), webencodings.LABELS) or "; use one such as windows-1252 or shift_jis"
+            raise ValueError(f'"{encoding}" is unknown{fix}')
         return encoding
 
     @model_validator(mode="after")

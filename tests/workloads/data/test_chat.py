@@ -25,13 +25,14 @@ CALLING = chat(
 def marked(tmp_path, monkeypatch):
     """Gives a row's examples as text, with « and » round the trained tokens."""
 
-    def examples(family, row):
+    def examples(family, row, **keys):
         words = vocabulary(TEMPLATES.get(family, family))
         monkeypatch.setattr(tokenizer, "load", lambda _: words)
         save(tmp_path / "config.json", "{}")
         path = str(save(tmp_path / "rows.jsonl", [row]))
         return [
-            decoded(*example, words) for example in prepare(Source(data=path, eval_data=path), tmp_path, tmp_path).train
+            decoded(*example, words)
+            for example in prepare(Source(data=path, eval_data=path, **keys), tmp_path, tmp_path).train
         ]
 
     def decoded(ids, trained, words):
@@ -99,6 +100,17 @@ def test_an_answer_that_repeats_the_question_is_found_in_its_own_place(marked):
     assert marked("glm", chat(user("assistant"), assistant("assistant"))) == [
         "<|open|>user\nassistant<|open|>assistant\n«assistant<|end|>»"
     ]
+
+
+@pytest.mark.parametrize("family", ["qwen2.5", "qwen3"])
+def test_a_row_of_very_many_turns_is_cut_after_the_last_answer_that_fits(marked, family):
+    row = chat(*(turn for n in range(1000) for turn in (user("q" * 20), assistant(f"{n:03}"))))
+    answers = [
+        text.removeprefix("<think></think>") for text in trained(marked(family, row, max_length=140, long_rows="cut"))
+    ]
+    assert answers == ["000<|end|>", "001<|end|>", "002<|end|>"]
+    with pytest.raises(InputError, match=r"line 1: 4\d,\d{3} tokens"):
+        marked(family, row)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import pytest
 
 from tests.workloads.data.rows import assistant, chat, read, refusal, save, user
 from workloads.data.values import LONGEST_ROW
+from workloads.job.source import Source
 
 CSV = 'instruction,input,output\nSay it,"a, b; c",café\n"two\nlines",,"a ""quote"""\n'
 ROWS = [
@@ -80,6 +81,11 @@ def test_another_encoding_is_never_guessed(tmp_path):
     path = save(tmp_path / "rows.csv", CSV.encode("cp1252"))
     assert "line 2: not utf-8 text. Pass --encoding" in refusal(path)
     assert read(path, encoding="cp1252") == EXPECTED
+
+
+def test_an_unknown_encoding_gets_a_suggestion():
+    with pytest.raises(ValueError, match='did you mean "latin1"'):
+        Source(encoding="latin-1")
 
 
 def test_utf16_without_its_mark_needs_the_flag_too(tmp_path):

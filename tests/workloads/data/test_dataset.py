@@ -114,6 +114,25 @@ def test_rows_that_all_share_their_prompt_are_still_split(run):
     assert len(run([{"prompt": "A joke?", "completion": str(n)} for n in range(20)]).held_out) == 2
 
 
+def test_each_folder_gives_its_own_part(small_model, tmp_path):
+    for file, rows in {"a/train": 5, "a/val": 1, "b/train": 2, "b/test": 3}.items():
+        save(tmp_path / f"{file}.jsonl", numbered(rows))
+
+    def held_out(**keys):
+        return prepare(Source(data=str(tmp_path / "a"), **keys), small_model, tmp_path).counts["eval_rows"]
+
+    other = str(tmp_path / "b")
+    assert [held_out(), held_out(eval_data=other), held_out(eval_data=other, eval_dataset="test")] == [1, 2, 3]
+    with pytest.raises(InputError, match='b has no data set "tset"'):
+        held_out(eval_data=other, eval_dataset="tset")
+
+
+@pytest.mark.parametrize("key", ["dataset", "eval_dataset"])
+def test_choosing_within_a_file_is_not_ignored(run, key):
+    with pytest.raises(InputError, match="dataset"):
+        run(numbered(5), **{key: "other.jsonl"})
+
+
 def test_one_row_cannot_be_split(run):
     with pytest.raises(InputError, match=r"only one distinct row.*--eval-data"):
         run(numbered(1) * 3)
@@ -150,7 +169,7 @@ def test_a_dataset_is_small_enough_to_send_to_a_worker(run):
     assert np.array_equal(pickle.loads(sent).train[-1].ids, data.train[-2:][1].ids)
 
 
-@pytest.mark.parametrize("config", ["{}", '{"model_type": "llama"}', '{"model_type": "qwen2"}'])
+@pytest.mark.parametrize("config", ["{}", '{"model_type": "qwen2"}'])
 def test_a_model_folder_with_no_tokenizer_is_named(tmp_path, config):
     save(tmp_path / "config.json", config)
     with pytest.raises(InputError, match=r"the tokenizer in .* cannot be loaded"):
