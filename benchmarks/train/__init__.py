@@ -1,0 +1,1 @@
+"""This trainer beside its peers, on the same rows. See docs/performance.md."""
