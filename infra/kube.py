@@ -1,33 +1,23 @@
 """An administrator's way into a cluster: any kind of object, by server-side apply."""
 
-import functools
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import urllib3
 import yaml
-from kubernetes import client, config
 
 from infra.plan import Manifest
-from workloads.errors import InputError, TuneyardError, UnavailableError
+from workloads.cluster.api import Api, RefusedError
+from workloads.errors import InputError, UnavailableError
 
 # In seconds. An operator's webhook can lag its ready pod by minutes, while its certificate spreads.
 WEBHOOK_PATIENCE, REMOVAL_PATIENCE, PAUSE = 300.0, 300.0, 0.5
-TIMEOUT = (10, 60)
 
 
 class UnreachableError(UnavailableError):
     """The cluster does not answer, or does not know the caller."""
-
-
-class RefusedError(TuneyardError):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 @dataclass(frozen=True)
@@ -37,6 +27,9 @@ class Access:
     context: str | None
     owned: bool = False
     """Whether the cluster goes with the platform."""
+
+    def api(self, namespace: str = "") -> Api:
+        return Api(namespace, self.context, yaml.safe_load(self.kubeconfig) if self.kubeconfig else None)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -56,8 +49,10 @@ def reference(api_version: str, kind: str, name: str, namespace: str | None = No
 
 
 class Kube:
-    def __init__(self, access: Access) -> None:
-        self.access = access
+    def __init__(self, access: Access, patience: float = 5) -> None:
+        """`patience` is the seconds for which a request is repeated while the server is out of reach."""
+        self.access, self._api = access, access.api()
+        self._api.patience = patience
         self._kinds: dict[tuple[str, str], dict[str, Any]] = {}
 
     def serves(self, api_version: str, kind: str) -> bool:
@@ -91,9 +86,10 @@ class Kube:
                     return applied
                 cause = f"its namespace is missing, or the cluster has no {manifest['apiVersion']}"
             except RefusedError as error:
-                cause = str(error)
-                if error.status < 500 and error.status != 429:
-                    raise InputError(f"the cluster refuses {identity(manifest)}: {cause}") from None
+                raise InputError(f"the cluster refuses {identity(manifest)}: {error}") from None
+            except UnreachableError as error:
+                if "webhook" not in (cause := str(error)):
+                    raise
             if time.monotonic() > deadline:
                 raise UnavailableError(f"cannot create {identity(manifest)}: {cause}. See: python -m infra doctor")
             time.sleep(PAUSE)
@@ -105,23 +101,6 @@ class Kube:
                 self._request("DELETE", path, {"propagationPolicy": "Background"})
         wait_until_gone(lambda: [live for manifest in manifests if (live := self.get(manifest))])
 
-    @functools.cached_property
-    def _client(self) -> client.ApiClient:
-        settings = client.Configuration(retries=3)
-        try:
-            if self.access.kubeconfig:
-                config.load_kube_config_from_dict(
-                    yaml.safe_load(self.access.kubeconfig), client_configuration=settings
-                )
-            else:
-                file = os.environ.get("KUBECONFIG")  # the library reads it only once, at import
-                config.load_kube_config(file, self.access.context, settings, persist_config=False)
-        except config.ConfigException:
-            raise UnreachableError(
-                f'your kubeconfig has no usable context "{self.access.context}". See: kubectl config get-contexts'
-            ) from None
-        return client.ApiClient(settings)
-
     def _path(self, manifest: Manifest) -> str | None:
         """None if the cluster has no such kind."""
         if not self.serves(manifest["apiVersion"], manifest["kind"]):
@@ -132,28 +111,17 @@ class Kube:
 
     def _request(self, method: str, path: str, query: dict[str, str] | None = None, body: Any = None) -> Any:
         """The answer, or None for "not found"."""
-        headers = {"Accept": "application/json", "Content-Type": "application/apply-patch+yaml"}
-        request = self._client.param_serialize(
-            method,
-            path,
-            query_params=list((query or {}).items()),
-            header_params=headers if body else {"Accept": "application/json"},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        host = self._client.configuration.host
         try:
-            response = self._client.call_api(*request, _request_timeout=TIMEOUT)
-            text = response.read().decode()
-        except (urllib3.exceptions.HTTPError, client.ApiException) as error:
-            raise UnreachableError(f"the cluster at {host} does not answer ({type(error).__name__})") from None
-        if response.status == 401:
-            raise UnreachableError(f"the cluster at {host} does not accept your credentials. Sign in again")
-        if response.status == 404:
-            return None
-        if response.status >= 400:
-            raise RefusedError(response.status, json.loads(text)["message"] if text.startswith("{") else text)
-        return json.loads(text)
+            return json.loads(self._api.request(method, path, query, body))
+        except RefusedError as error:
+            if error.status == 404:
+                return None
+            if error.status != 401:
+                raise
+            cause = str(error)
+        except (InputError, UnavailableError) as error:
+            cause = str(error)
+        raise UnreachableError(cause.rstrip("."))
 
 
 def wait_until_gone(remaining: Callable[[], list[Manifest]]) -> None:

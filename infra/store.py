@@ -2,12 +2,9 @@
 
 import base64
 
-import yaml
-
 from infra.kube import Access
 from infra.plan import seaweed
 from workloads.cluster import tunnel
-from workloads.cluster.api import Api
 from workloads.errors import UnavailableError
 from workloads.storage.store import Store, open_store
 
@@ -16,14 +13,15 @@ FIRST_START = 900.0
 
 
 def reach_store(url: str, namespace: str, access: Access | None, patience: float = 0) -> Store:
-    """`access` is None while the platform has no cluster. The built-in store is awaited for `patience` seconds."""
+    """`access` is None while the platform has no cluster. With `patience`, a new role or an outage is waited out,
+    and the built-in store is awaited for that many seconds."""
     if url != seaweed.URL:
-        return open_store(url)
+        return open_store(url, patient=patience > 0)
     if access is None:
         raise UnavailableError(f"{url} is served by the cluster, which is not up.")
-    api = Api(namespace, access.context, yaml.safe_load(access.kubeconfig) if access.kubeconfig else None)
+    api = access.api(namespace)
     api.patience = min(api.patience, patience)
     if not (secret := api.get("Secret", seaweed.NAME)):
         raise UnavailableError(f"the Secret {seaweed.NAME}, with the store's keys, is missing. Run: make up")
     environ = {name: base64.b64decode(value).decode() for name, value in secret["data"].items()}
-    return open_store(url, tunnel.reachable(environ, api, patience))
+    return open_store(url, tunnel.reachable(environ, api, patience), patient=patience > 0)

@@ -111,7 +111,7 @@ def _look_inside(kube: Kube, outline: Outline, options: Options) -> Inside | Non
         if options.cluster_gone:
             return None
         raise InputError(
-            f"{error}, so its jobs cannot be seen. If it is stopped or gone for good, add --cluster-gone."
+            f"{error}. Its jobs cannot be seen. If it is stopped or gone for good, add --cluster-gone."
         ) from None
     if not outline.owns_cluster:
         _refuse_to_strand_others(kube, outline)

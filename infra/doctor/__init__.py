@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from infra.doctor.aks import check_aks
 from infra.doctor.existing import check_existing
 from infra.doctor.finding import Finding
 from infra.doctor.health import check_health
@@ -12,6 +11,7 @@ from infra.doctor.tools import check_tools
 from infra.kube import Access, Kube
 from infra.plan import Plan
 from infra.plan.parts import POOL_LABEL
+from infra.terraform.deployment import last_applied
 from workloads import record
 from workloads.errors import TuneyardError
 
@@ -20,11 +20,19 @@ __all__ = ["Finding", "before_creating", "examine"]
 Check = Callable[[Plan, Mapping[str, int] | None], Iterator[Finding]]
 """It is given the number of nodes in each pool, or None for a platform that is not up."""
 
-CHECKS: dict[str, Check] = {"aks": check_aks, "existing": check_existing, "k3s": check_k3s}
+
+def _check_aks(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding]:
+    from infra.doctor.aks import check_aks  # a second of imports that no other kind needs
+
+    return check_aks(plan, running)
+
+
+CHECKS: dict[str, Check] = {"aks": _check_aks, "existing": check_existing, "k3s": check_k3s}
 
 
 def examine(plan: Plan) -> Iterator[Finding]:
-    yield from check_tools(plan)
+    if not last_applied():  # Terraform needs neither Pulumi nor Helm
+        yield from check_tools(plan)
     check, saved = CHECKS[plan.platform.cluster.kind], record.load()
     if saved is None or saved.name != plan.platform.name:
         yield from check(plan, None)

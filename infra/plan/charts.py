@@ -106,7 +106,7 @@ def _kueue(platform: Platform, site: Site) -> Values:
         "webhook": {"port": 9443},
         "leaderElection": {"leaderElect": True, "resourceName": "c1f6bfd2.kueue.x-k8s.io"},
         "clientConnection": {"qps": 50, "burst": 100},
-        # Its webhooks fail closed. Kept to the jobs' namespace, they cannot stop anything else in the cluster.
+        # Its webhooks fail closed. Kept to the jobs' namespace, they cannot stop other people's Jobs.
         "managedJobsNamespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": platform.namespace}},
         "integrations": {"frameworks": ["batch/job", "ray.io/rayjob"]},
     }

@@ -136,7 +136,7 @@ class _InCluster(_Kept):
 
 class ObjectProvider(_InCluster):
     def apply(self, spec: Manifest, props: Props, first: bool) -> Fingerprint:
-        kube = Kube(_access(props))
+        kube = Kube(_access(props), patience=120)  # a new cluster's name can take a while to resolve
         if first and (live := kube.get(spec)) and _owner(live) != _owner(spec):
             fix = "For the jobs' namespace, set cluster.namespace_exists; for an add-on's, choose another."
             raise InputError(
@@ -146,7 +146,7 @@ class ObjectProvider(_InCluster):
         return fingerprint(spec, kube.apply(spec))
 
     def observe(self, spec: Manifest, props: Props) -> Fingerprint:
-        return fingerprint(spec, Kube(_access(props)).get(spec))
+        return fingerprint(spec, Kube(_access(props), patience=1).get(spec))
 
     def remove(self, spec: Manifest, props: Props) -> None:
         kube = Kube(_access(props))

@@ -1,0 +1,94 @@
+"""What `make up` sees to before Pulumi runs: the programs and the state."""
+
+import hashlib
+import io
+import json
+import subprocess
+import tarfile
+
+import pytest
+
+from infra import stack, tools
+from infra.up import up
+from tests.infra.azure_cli import install_az
+from tests.infra.platforms import aks, plan_of
+from tests.infra.web import served
+from workloads.errors import InputError, UnavailableError
+
+
+@pytest.fixture(autouse=True)
+def new_user(tmp_path, monkeypatch):
+    for name in "BACKEND_URL", "ACCESS_TOKEN", "CONFIG_PASSPHRASE", "CONFIG_PASSPHRASE_FILE":
+        monkeypatch.delenv(f"PULUMI_{name}", raising=False)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    monkeypatch.setenv("PULUMI_HOME", str(tmp_path))
+
+
+def log_in(folder):
+    (folder / "credentials.json").write_text(json.dumps({"current": "https://api.pulumi.com"}))
+
+
+def test_passphrase_is_made_once(tmp_path):
+    stack.create_local_state()
+    passphrase = (tmp_path / "tuneyard/passphrase").read_text()
+    stack.create_local_state()
+    assert (tmp_path / "tuneyard/passphrase").read_text() == passphrase
+    assert len(passphrase) > 32
+
+
+def test_someone_who_is_logged_in_keeps_their_own_state(tmp_path):
+    log_in(tmp_path)
+    stack.create_local_state()
+    assert stack.local_state() == {}
+    assert not (tmp_path / "tuneyard").exists()
+
+
+def test_backend_in_the_environment_wins(monkeypatch):
+    stack.create_local_state()
+    monkeypatch.setenv("PULUMI_BACKEND_URL", "s3://theirs")
+    assert stack.local_state() == {}
+
+
+def test_later_login_does_not_hide_the_local_state(tmp_path):
+    stack.create_local_state()
+    log_in(tmp_path)
+    assert stack.local_state()["PULUMI_BACKEND_URL"] == (tmp_path / "tuneyard/state").as_uri()
+
+
+def test_own_passphrase_is_used_and_never_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("PULUMI_CONFIG_PASSPHRASE", "theirs")
+    stack.create_local_state()
+    assert list(stack.local_state()) == ["PULUMI_BACKEND_URL"]
+    assert not (tmp_path / "tuneyard/passphrase").exists()
+
+
+def test_up_without_an_azure_login_stops_before_it_makes_anything(tmp_path, monkeypatch):
+    install_az(tmp_path, monkeypatch, logged_in=False)
+    with pytest.raises(InputError, match="az login"):
+        up(plan_of(tmp_path, aks()), print, yes=True)
+    assert not (tmp_path / "tuneyard").exists()
+
+
+@pytest.fixture
+def published(tmp_path):
+    script, folder = b"#!/bin/sh\necho installed\n", tmp_path / "published"
+    folder.mkdir()
+    with tarfile.open(folder / "helm.tar.gz", "w:gz") as archive:
+        member = tarfile.TarInfo("linux-amd64/helm")
+        member.size = len(script)
+        archive.addfile(member, io.BytesIO(script))
+    (folder / "sums").write_text(f"{hashlib.sha256((folder / 'helm.tar.gz').read_bytes()).hexdigest()}  helm.tar.gz\n")
+    with served(folder) as address:
+        yield tools.Release(f"{address}/helm.tar.gz", f"{address}/sums", ["helm"])
+
+
+def test_missing_program_is_installed_from_its_release(tmp_path, published):
+    tools.install(published, tmp_path)
+    assert subprocess.check_output([tmp_path / "helm"]) == b"installed\n"
+
+
+def test_download_that_fails_its_checksum_installs_nothing(tmp_path, published):
+    (tmp_path / "published/helm.tar.gz").write_bytes(b"cut short")
+    with pytest.raises(UnavailableError, match="checksum"):
+        tools.install(published, tmp_path)
+    assert not (tmp_path / "helm").exists()

@@ -1,0 +1,84 @@
+"""Storage through teardown, with the real Pulumi. The program is an AKS plan's two guards: one of them is protected
+exactly as Azure's storage resources are, and the store is Azurite. The tests run in order."""
+
+from types import SimpleNamespace
+
+import pytest
+from azure.storage.blob import BlobServiceClient
+
+from tests import servers
+from tests.infra.platforms import aks
+from tests.infra.project import Project
+from workloads.storage.store import open_store
+
+PROGRAM = """
+from pathlib import Path
+from infra.plan import azure, load_plan
+from infra.program.ground import guards
+
+guards(load_plan(Path("platform.yaml")), {azure.SUBSCRIPTION: "one"})
+"""
+CLUSTER = {"check_quota": False, "storage_account": servers.AZURITE_ACCOUNT}
+
+
+@pytest.fixture(scope="module")
+def kept(azurite, tmp_path_factory):
+    environ = {"AZURE_STORAGE_CONNECTION_STRING": azurite}
+    BlobServiceClient.from_connection_string(azurite).create_container("llm-pipeline")
+    store = open_store(f"azure://llm-pipeline@{servers.AZURITE_ACCOUNT}.blob.core.windows.net/", environ)
+    for key in "lora/first/manifest.json", "lora/latest.txt", "models/second/manifest.json":
+        store.write(key, b"{}")
+    project = Project(tmp_path_factory.mktemp("protection"), environ)
+    (project.folder / "__main__.py").write_text(PROGRAM)
+    project.write(aks(CLUSTER))
+    (project.home / "state").mkdir(parents=True)
+    (project.home / "passphrase").write_text("only for this test")
+    project.pulumi("stack", "init", "demo")
+    project.pulumi("up", "--yes", "--skip-preview")
+
+    def guards():
+        return {r["inputs"]["guards"]: r.get("protect", False) for r in project.resources() if "Guard" in r["type"]}
+
+    return SimpleNamespace(project=project, guards=guards)
+
+
+def test_plain_destroy_removes_nothing(kept):
+    assert "protect" in kept.project.pulumi("destroy", "--yes", status=None)
+    assert kept.guards() == {"cluster": False, "storage": True}
+
+
+def test_teardown_asks_and_takes_no_for_an_answer(kept):
+    printed = kept.project.infra("teardown", stdin="no\n", status=1)
+    goes, stays = printed.split("What stays:")
+    assert "the AKS cluster demo" in goes
+    assert "demo-storage" in stays
+    assert kept.guards() == {"cluster": False, "storage": True}
+
+
+def test_teardown_keeps_the_storage_in_the_state(kept):
+    kept.project.infra("teardown", "--yes")
+    assert kept.guards() == {"storage": True}
+
+
+def test_next_up_may_not_replace_the_storage(kept):
+    kept.project.write(aks(CLUSTER | {"location": "westus3"}))
+    printed = kept.project.pulumi("up", "--yes", status=None)
+    assert 'cluster.location was "eastus2" and is now "westus3". That would replace the storage' in printed
+
+
+def test_next_up_builds_around_the_storage(kept):
+    kept.project.write(aks(CLUSTER | {"system_size": "Standard_D8s_v5"}))
+    kept.project.pulumi("up", "--yes", "--skip-preview")
+    assert kept.guards() == {"cluster": False, "storage": True}
+
+
+def test_after_an_interrupted_deletion_a_plain_teardown_does_not_finish_it(kept):
+    kept.project.pulumi("state", "unprotect", "--all", "--yes")
+    assert "was interrupted" in kept.project.infra("teardown", "--yes", status=2)
+    assert "storage" in kept.guards()
+
+
+def test_delete_data_lists_the_results_and_wants_the_platforms_name(kept):
+    printed = kept.project.infra("teardown", "--delete-data", stdin="demo\n")
+    assert "with these results: lora/first, models/second\n" in printed.partition('Type "demo"')[0]
+    assert kept.guards() == {}
