@@ -64,33 +64,52 @@ class Ledger:
     def queue(self, name: str) -> Object | None:
         return _named(self.cluster_queues, name)
 
+    def refusal(self, name: str, pod_sets: Sequence[PodSet]) -> str:
+        """Why the queue could never admit these pods, or nothing."""
+        queue, never = self.queue(name), self.never(name, pod_sets)
+        if queue is None or never is None:
+            return ""
+        offers = sorted(flavor for flavor, resource in _quotas(queue) if resource == never.resource)
+        if not offers:
+            return uncovered(never.resource, never.wanted)
+        if (never.resource, frozenset()) in self._wanted(queue, pod_sets):
+            flavors = ", ".join(offers)
+            return f"can never start: its node selector matches no flavor ({flavors}). Check pool and node_selector"
+        return str(never)
+
     def never(self, name: str, pod_sets: Sequence[PodSet]) -> Never | None:
-        """What these pods would lack even in an empty cluster. Where that is unsure, Kueue has the last word."""
+        """What these pods would lack even in an empty cluster."""
         queue = self.queue(name)
-        if queue is None or self._cohort(queue).get("spec", {}).get("parentName"):
+        if queue is None or not self.knows(name):
             return None
-        wanted: dict[tuple[str, frozenset[str]], Decimal] = defaultdict(Decimal)
-        for pods in pod_sets:
-            for resource, amount in pods.requests.items():
-                flavors = frozenset(f for f, r in _quotas(queue) if r == resource and self._matches(f, pods))
-                wanted[resource, flavors] += amount
-        for (resource, flavors), amount in sorted(wanted.items(), key=lambda item: item[0][0] not in CARD_RESOURCES):
-            most = sum((self._most(queue, flavor, resource) for flavor in flavors), Decimal(0))
+        for (resource, flavors), amount in self._wanted(queue, pod_sets).items():
+            most = Decimal(sum(self._most(queue, flavor, resource) for flavor in flavors))
             if amount > most:
                 shared = most > sum(_nominal(queue, flavor, resource) for flavor in flavors)
                 return Never(resource, amount, most, "the cohort" if shared else "the queue")
         return None
 
+    def shortfall(self, name: str, pod_sets: Sequence[PodSet]) -> tuple[str, Decimal] | None:
+        """A resource of which too little is unused just now, and by how much."""
+        queue = self.queue(name)
+        if queue is None or not self.knows(name):
+            return None
+        for (resource, flavors), amount in self._wanted(queue, pod_sets).items():
+            unused = max((self._unused(queue, flavor, resource) for flavor in flavors), default=0)
+            if amount > unused:
+                return resource, amount - unused
+        return None
+
+    def knows(self, name: str) -> bool:
+        """Not of a queue that is hidden from the user, nor of one in a tree of cohorts."""
+        queue = self.queue(name)
+        return queue is not None and not self._cohort(queue).get("spec", {}).get("parentName")
+
     def use(self, local_queue: Object) -> QueueUse | None:
         queue = self.queue(local_queue["spec"]["clusterQueue"])
         if queue is None:
             return None
-        status = queue.get("status", {})
-        held = {
-            (flavor["name"], resource["name"]): quantity(resource.get("total", 0))
-            for flavor in status.get("flavorsReservation", [])
-            for resource in flavor["resources"]
-        }
+        held = _held(queue)
         pairs = [
             (int(_nominal(queue, *key)), int(held.get(key, 0))) for key in _quotas(queue) if key[1] in CARD_RESOURCES
         ]
@@ -100,13 +119,28 @@ class Ledger:
             used=sum(used for _, used in pairs),
             borrowed=sum(max(0, used - quota) for quota, used in pairs),
             free=sum(max(0, quota - used) for quota, used in pairs),
-            waiting=status.get("pendingWorkloads", 0),
+            waiting=queue.get("status", {}).get("pendingWorkloads", 0),
         )
 
     def peers(self, name: str) -> set[str]:
         """The ClusterQueues that compete with this one, itself included."""
         cohort = _cohort_name(self.queue(name) or {"spec": {}})
         return {name} | {q["metadata"]["name"] for q in self.cluster_queues if cohort and _cohort_name(q) == cohort}
+
+    def _wanted(self, queue: Object, pod_sets: Sequence[PodSet]) -> dict[tuple[str, frozenset[str]], Decimal]:
+        """By resource and the flavors that could give it. GPUs come first: they are what users count in."""
+        wanted: dict[tuple[str, frozenset[str]], Decimal] = defaultdict(Decimal)
+        for pods in pod_sets:
+            for resource, amount in pods.requests.items():
+                flavors = frozenset(f for f, r in _quotas(queue) if r == resource and self._matches(f, pods))
+                wanted[resource, flavors] += amount
+        return dict(sorted(wanted.items(), key=lambda item: item[0][0] not in CARD_RESOURCES))
+
+    def _unused(self, queue: Object, flavor: str, resource: str) -> Decimal:
+        key = (flavor, resource)
+        members = [*(self.queue(peer) or {} for peer in self.peers(queue["metadata"]["name"])), self._cohort(queue)]
+        in_cohort = sum(_nominal(each, *key) - _held(each).get(key, 0) for each in members if key in _quotas(each))
+        return Decimal(max(0, min(in_cohort, self._most(queue, *key) - _held(queue).get(key, 0))))
 
     def _most(self, queue: Object, flavor: str, resource: str) -> Decimal:
         others = [self.queue(peer) or {} for peer in self.peers(queue["metadata"]["name"])]
@@ -123,6 +157,18 @@ class Ledger:
     def _matches(self, flavor: str, pods: PodSet) -> bool:
         labels = (_named(self.flavors, flavor) or {}).get("spec", {}).get("nodeLabels", {})
         return all(labels.get(key, value) == value for key, value in pods.node_selector.items())
+
+
+def uncovered(resource: str, wanted: Decimal) -> str:
+    return f"can never start: needs {in_words(resource, wanted)}, and the queue has no quota for {resource}. Add one"
+
+
+def _held(queue: Object) -> dict[tuple[str, str], Decimal]:
+    return {
+        (flavor["name"], resource["name"]): quantity(resource.get("total", 0))
+        for flavor in queue.get("status", {}).get("flavorsReservation", [])
+        for resource in flavor["resources"]
+    }
 
 
 def _named(objects: Sequence[Object], name: str | None) -> Object | None:

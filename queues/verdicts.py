@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum, auto
 
 from queues.accelerators import CARD_RESOURCES
-from queues.ledger import Ledger, Never, Object, PodSet
+from queues.ledger import Ledger, Never, Object, PodSet, uncovered
 from queues.resources import in_words, quantity
 
 _SHORT = re.compile(r"insufficient unused quota for (?P<resource>\S+) in flavor (?P<flavor>\S+), (?P<more>\S+) more")
@@ -17,7 +17,6 @@ _TOO_LARGE = re.compile(
     r"(?P<asked>[^>]*)> maximum capacity \((?P<most>\S+?)\)"
 )
 _UNCOVERED = re.compile(r"resource (\S+) unavailable in ClusterQueue")
-_NO_FLAVOR = re.compile(r"flavor (\S+) doesn't match node affinity|untolerated taint .*? in flavor ([^\s,;]+)")
 _EVICTIONS = {
     "PodsReadyTimeout": "put back in the queue because its pods were not ready within Kueue's limit",
     "ClusterQueueStopped": "put back because an administrator stopped the queue",
@@ -81,47 +80,53 @@ def _waiting(workload: Object, others: Sequence[Object], ledger: Ledger, cluster
         return Verdict(Outlook.WAITING, f"has its quota in {queue}, waiting for {', '.join(checks) or 'admission'}")
     if "Pending the preemption" in message:
         return Verdict(Outlook.WAITING, f"next in {queue}, waiting for the jobs that it preempted to stop")
-    too_large = list(_TOO_LARGE.finditer(message))
-    short = [m for m in _SHORT.finditer(message) if m["flavor"] not in {large["flavor"] for large in too_large}]
-    if short:
-        lack = min(short, key=lambda match: match["resource"] not in CARD_RESOURCES)
-        more = in_words(lack["resource"], quantity(lack["more"]), more=True)
-        return Verdict(
-            Outlook.WAITING, f"waiting for {more} in {queue}{_behind(workload, others, ledger, cluster_queue)}"
-        )
-    if never := _never(workload, message, too_large, ledger, cluster_queue):
-        return Verdict(Outlook.NEVER, never)
+    if closed := _closed(queue, message, ledger):
+        return closed
+    pod_sets = [pod_set(pods["count"], pods["template"]["spec"]) for pods in workload["spec"]["podSets"]]
+    # Kueue's message tells of its last try alone, in which a head that fits its own flavor is offered the next, and
+    # "doesn't match node affinity". So the numbers come from the queues wherever those can be read.
+    if ledger.knows(cluster_queue):
+        refusal, shortfall = ledger.refusal(cluster_queue, pod_sets), ledger.shortfall(cluster_queue, pod_sets)
+    else:
+        refusal, shortfall = _as_kueue_says(message, pod_sets)
+    if refusal and message:  # with no message, Kueue has not looked yet, and may be set to overlook a resource
+        return Verdict(Outlook.NEVER, refusal)
+    behind = _behind(workload, others, ledger, cluster_queue)
+    if shortfall:
+        return Verdict(Outlook.WAITING, f"waiting for {in_words(*shortfall, more=True)} in {queue}{behind}")
+    detail = f". Kueue says: {message}" if message and not _holds(workload, "Evicted") else ""
+    return Verdict(Outlook.WAITING, f"queued in {queue}{behind}{detail}")
+
+
+def _closed(queue: str, message: str, ledger: Ledger) -> Verdict | None:
+    """When the queue would not take even the smallest job."""
+    if missing := re.search(r"(LocalQueue|ClusterQueue) (\S+) (doesn't exist|not found)", message):
+        return Verdict(Outlook.NEVER, f"can never start: there is no {missing[1]} {missing[2]}. Choose another queue")
+    if "namespace doesn't match" in message:
+        text = f"can never start: {queue} takes no jobs from this namespace. Have its namespaceSelector changed"
+        return Verdict(Outlook.NEVER, text)
     if inactive := re.search(r"(ClusterQueue|LocalQueue) (\S+) is inactive", message):
         why = condition(ledger.queue(inactive[2]) or {}, "Active").get("message", "").rpartition("workloads: ")[2]
         text = f"waiting for {inactive[1]} {inactive[2]}, which is inactive" + (f" ({why.rstrip('.')})" if why else "")
         return Verdict(Outlook.WAITING, f"{text}. Its administrator must repair or resume it")
-    if message and condition(workload, "QuotaReserved").get("reason") != "Pending":
-        return Verdict(Outlook.WAITING, f"held in {queue}: {message}")
-    detail = f": {message}" if message and not _holds(workload, "Evicted") else ""
-    return Verdict(Outlook.WAITING, f"queued in {queue}{_behind(workload, others, ledger, cluster_queue)}{detail}")
+    return None
 
 
-def _never(workload: Object, message: str, too_large: list[re.Match[str]], ledger: Ledger, cluster_queue: str) -> str:
-    queue = workload["spec"].get("queueName", "")
-    pod_sets = [pod_set(pods["count"], pods["template"]["spec"]) for pods in workload["spec"]["podSets"]]
-    if too_large:
-        # Kueue names the first resource and pod set that it finds lacking; the ledger sees the whole job.
-        large = min(too_large, key=lambda match: match["resource"] not in CARD_RESOURCES)
-        asked = sum((quantity(part) for part in re.findall(r"\((\S+?)\)", large["asked"])), Decimal(0))
-        return str(ledger.never(cluster_queue, pod_sets) or Never(large["resource"], asked, quantity(large["most"])))
-    if uncovered := _UNCOVERED.search(message):
-        wanted = in_words(uncovered[1], sum((pods.requests.get(uncovered[1], 0) for pods in pod_sets), Decimal(0)))
-        return f"can never start: needs {wanted}, and {queue} has no quota for {uncovered[1]}. Have it added"
-    if flavors := sorted({match[1] or match[2] for match in _NO_FLAVOR.finditer(message)}):
-        return (
-            f"can never start: its node selector or tolerations match no flavor of {queue} ({', '.join(flavors)}). "
-            "Check pool, node_selector and tolerations"
-        )
-    if missing := re.search(r"(LocalQueue|ClusterQueue) (\S+) (doesn't exist|not found)", message):
-        return f"can never start: there is no {missing[1]} {missing[2]}. Choose a queue that `list` shows"
-    if "namespace doesn't match" in message:
-        return f"can never start: {queue} takes no jobs from this namespace. Have its namespaceSelector changed"
-    return ""
+def _as_kueue_says(message: str, pod_sets: Sequence[PodSet]) -> tuple[str, tuple[str, Decimal] | None]:
+    """A refusal, or a shortfall, or neither."""
+
+    def cards_first(matches: Iterable[re.Match[str]]) -> re.Match[str] | None:
+        return min(matches, key=lambda match: match["resource"] not in CARD_RESOURCES, default=None)
+
+    too_small = {match["flavor"] for match in _TOO_LARGE.finditer(message)}
+    if short := cards_first(match for match in _SHORT.finditer(message) if match["flavor"] not in too_small):
+        return "", (short["resource"], quantity(short["more"]))
+    if large := cards_first(_TOO_LARGE.finditer(message)):
+        asked = Decimal(sum(quantity(part) for part in re.findall(r"\((\S+?)\)", large["asked"])))
+        return str(Never(large["resource"], asked, quantity(large["most"]))), None
+    if lacking := _UNCOVERED.search(message):
+        return uncovered(lacking[1], Decimal(sum(pods.requests.get(lacking[1], 0) for pods in pod_sets))), None
+    return "", None
 
 
 def _behind(workload: Object, others: Sequence[Object], ledger: Ledger, cluster_queue: str) -> str:

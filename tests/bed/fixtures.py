@@ -134,9 +134,9 @@ class Bed:
         return f"azure://{name}@{servers.AZURITE_ACCOUNT}.blob.core.windows.net/"
 
     @contextlib.contextmanager
-    def api_outage(self):
-        """Meanwhile new connections are accepted, and never answered."""
-        process = int((self.state / "pid/apiserver").read_text())
+    def paused(self, server):
+        """Meanwhile "apiserver" or "azurite" accepts new connections, and never answers."""
+        process = int((self.state / "pid" / server).read_text())
         os.kill(process, signal.SIGSTOP)
         try:
             yield

@@ -12,6 +12,7 @@ from workloads.client.status import Status, join
 from workloads.errors import InputError, JobError, TuneyardError, UnavailableError
 from workloads.launchers.task import Launcher, State
 from workloads.runner import HELD_OUT
+from workloads.storage import checkpoints
 from workloads.storage.documents import now
 from workloads.storage.results import ResultFolder
 from workloads.storage.runs import Heartbeat, RunFolder
@@ -53,6 +54,8 @@ class Run:
         # The launcher first: once it calls the task ended, all that the task wrote is in the store.
         task = self._launcher.status(self.name)
         heartbeat = self._folder.heartbeat() or Heartbeat()
+        if task and task.state is State.PREEMPTED and (saved := checkpoints.newest_manifest(self._folder)):
+            heartbeat.checkpoint_step = saved.step  # the job had no time to announce its last one
         manifest = self._result.manifest() if task is None or task.state.final else None
         frozen = None if task else self._folder.frozen_job()
         created = task.created if task else frozen.submitted if frozen else heartbeat.updated

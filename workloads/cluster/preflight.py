@@ -60,8 +60,8 @@ def queue_faults(api: Api, placement: Placement, pod_sets: Sequence[PodSet]) -> 
     local = api.visible("LocalQueue")
     queues = {queue["metadata"]["name"]: queue["spec"]["clusterQueue"] for queue in local or []}
     if placement.queue in queues:
-        if never := read_ledger(api).never(queues[placement.queue], pod_sets):
-            yield str(never)
+        if refusal := read_ledger(api).refusal(queues[placement.queue], pod_sets):
+            yield refusal
     elif local is not None:
         choice = f"Set queue to one of: {', '.join(queues)}" if queues else "Create one, or set queue to none"
         hint = did_you_mean(placement.queue, queues) or "."

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import select
 import socket
 import ssl
@@ -19,20 +18,15 @@ from workloads.errors import InputError, UnavailableError
 _DATA = b"\0"  # the first byte of a message names its channel; the other channel carries an error
 
 
-def namespace_of(environ: Mapping[str, str]) -> str | None:
-    """Where the built-in store runs, if that is the store which `environ` opens from a pod."""
-    found = re.fullmatch(rf"http://{STORE}\.([-a-z0-9]+)\.svc:{STORE_PORT}", environ.get("AWS_ENDPOINT_URL", ""))
-    return found[1] if found else None
-
-
 def reachable(environ: Mapping[str, str], api: Api, patience: float = 60) -> Mapping[str, str]:
     """`environ`, which opens a store from a pod, as it opens that store from this process.
 
     Only the built-in store's differs. Its pod is given `patience` seconds to become ready.
     """
-    if namespace_of(environ) != api.namespace:
+    inside = f"http://{STORE}.{api.namespace}.svc:{STORE_PORT}"
+    if environ.get("AWS_ENDPOINT_URL") != inside:
         return environ
-    address = environ["AWS_ENDPOINT_URL"] if api.context == "in-cluster" else _open(api, patience)
+    address = inside if api.context == "in-cluster" else _open(api, patience)
     # The last two keep the user's own settings for AWS from being mixed with these.
     return {**environ, "AWS_ENDPOINT_URL": address, "AWS_ENDPOINT_URL_S3": address, "AWS_SESSION_TOKEN": ""}
 

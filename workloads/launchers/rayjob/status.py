@@ -71,25 +71,25 @@ def _under_way(job: Object, sight: Sight) -> Judgement:
     restarted = any(each["restartCount"] for pod in pods for each in pod["status"].get("containerStatuses", []))
     if started and (status["jobStatus"] != "RUNNING" or (len(ready) >= wanted and not restarted)):
         return Judgement(State.RUNNING, f"running{attempt}")
-    if fault := startup.fault(sight.pods, sight.events):
-        state = State.FAILED if fault.hopeless else State.STARTING
-        return Judgement(state, fault.text + ("" if fault.hopeless else attempt), doomed=fault.hopeless)
-    if len(ready) >= wanted:
-        waiting = [pod for pod in sight.pods if not pod["spec"].get("nodeName")]
-        if not waiting:
-            return (
-                Judgement(State.RUNNING, f"running{attempt}")
-                if started
-                else Judgement(State.STARTING, f"starting the job{attempt}")
-            )
-        pods = waiting
+    fault = startup.fault(sight.pods, sight.events)
+    if fault and fault.hopeless:
+        return Judgement(State.FAILED, fault.text, doomed=True)
+    unplaced = [pod for pod in sight.pods if not pod["spec"].get("nodeName")]
+    if len(ready) >= wanted and not (fault or unplaced):
+        return Judgement(
+            State.RUNNING if started else State.STARTING, ("running" if started else "starting the job") + attempt
+        )
     installs = job["metadata"].get("annotations", {}).get(INSTALLS) == "true"
-    holdup = startup.holdup(pods, sight.events, sight.nodes, installs)
+    holdup = startup.holdup(unplaced or pods, sight.events, sight.nodes, installs)
+    # A pod with no node comes first, and a fault in another pod after it: either one alone keeps the job waiting.
+    parts = [*([] if fault and holdup.placed else [holdup.text]), *([fault.text] if fault else [])]
+    text = "; ".join(parts) + attempt
     if started:
         has_head = any(pod["metadata"]["labels"].get("ray.io/node-type") == "head" for pod in ready)
-        lost = "lost a worker" if has_head else "lost its head"
-        return Judgement(State.STARTING, f"{lost}; {holdup.text.removeprefix('admitted, ')}{attempt}")
-    return Judgement(State.STARTING if holdup.placed else State.ADMITTED, f"{holdup.text}{attempt}")
+        return Judgement(
+            State.STARTING, f"lost {'a worker' if has_head else 'its head'}; {text.removeprefix('admitted, ')}"
+        )
+    return Judgement(State.STARTING if holdup.placed else State.ADMITTED, text)
 
 
 def _ended(job: Object, sight: Sight) -> Judgement:

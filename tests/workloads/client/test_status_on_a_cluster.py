@@ -1,0 +1,41 @@
+from datetime import UTC, datetime, timedelta
+
+from workloads.client.status import join
+from workloads.launchers.task import State, TaskStatus
+from workloads.storage.runs import Heartbeat
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+EARLIER = NOW - timedelta(minutes=1)
+PROGRESS = {"step": 130, "steps": 400, "loss": 1.0, "rows_per_second": 9.0, "seconds_left": 60}
+
+
+def joined(state, verdict, heartbeat, **more):
+    return join("job", TaskStatus("job", state, verdict, EARLIER, **more), heartbeat, None, EARLIER, NOW)
+
+
+def training(updated):
+    return Heartbeat(state="running", updated=updated, phase="training", progress=PROGRESS, checkpoint_step=120)
+
+
+def test_a_ray_job_that_succeeds_without_an_adapter_has_failed():
+    status = joined(State.SUCCEEDED, "succeeded", Heartbeat())
+    assert (status.state, status.exit_status) == (State.FAILED, 1)
+    assert "no verified adapter" in status.verdict
+
+
+def test_a_preempted_job_says_where_it_will_resume_and_what_it_waits_for():
+    status = joined(State.PREEMPTED, "preempted by team-b; queued in team-a", training(EARLIER))
+    assert status.verdict == "preempted by team-b, will resume at step 120; queued in team-a"
+    assert (status.progress, status.exit_status) == (None, 0)
+
+
+def test_an_earlier_attempts_progress_or_cause_is_not_taken_for_this_ones():
+    assert joined(State.RUNNING, "running", training(EARLIER), since=NOW).progress is None
+    assert joined(State.RUNNING, "running", training(NOW), since=NOW).progress == PROGRESS
+    passing = Heartbeat(state="failed", updated=EARLIER, cause="the hub was down")
+    assert joined(State.FAILED, "did not start", passing, since=NOW).verdict == "did not start"
+
+
+def test_a_job_that_can_never_start_ends_a_wait_and_stays_queued():
+    status = joined(State.QUEUED, "can never start", Heartbeat(), stuck=True)
+    assert (status.state, status.exit_status) == (State.QUEUED, 1)

@@ -1,0 +1,245 @@
+"""Real Ray jobs, through the command line. Each costs a minute or more, so each proves several things."""
+
+import base64
+import importlib.metadata
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from tests.bed import platform as platforms
+from tests.bed.fixtures import IMAGE, until
+from tests.bed.platform import manifest
+from tests.workloads.launchers.rayjob.tasks import says, task
+from workloads.client import travel
+from workloads.cluster import access
+from workloads.storage import checkpoints
+from workloads.storage.runs import RunFolder
+from workloads.storage.store import open_store
+
+TOKEN = "hf_aTokenThatMustStayInItsSecret"
+ON_THE_PROCESSOR = ["--device", "cpu", "--cpu", "1"]
+RECIPE = [
+    *("--workers", "2", "--max-samples", "96", "--max-eval-samples", "8", "--epochs", "1", "--batch-size", "2"),
+    *("--learning-rate", "1e-2", "--checkpoint-seconds", "0", "--examples", "0", *ON_THE_PROCESSOR),
+]
+
+
+@pytest.fixture(scope="module")
+def platform(bed):
+    return platforms.build(bed, bed.container("llm-pipeline"), {"AZURE_STORAGE_CONNECTION_STRING": bed.azurite})
+
+
+@pytest.fixture(scope="module")
+def store(bed, platform, shared):
+    opened = open_store(platform.record.store, {"AZURE_STORAGE_CONNECTION_STRING": bed.azurite_outside})
+    for name in ("dataset_info.json", "train.jsonl", "val.jsonl"):
+        opened.write(f"data/{name}", shared / "data/viggo" / name)
+    return opened
+
+
+@pytest.fixture(scope="module")
+def model(bed, tiny_model):
+    return bed.share(tiny_model)
+
+
+@pytest.fixture(scope="module")
+def laptop(bed, platform, tmp_path_factory):
+    """A teammate's folder, after `connect`: how to run a command there."""
+    place = {"cwd": tmp_path_factory.mktemp("laptop"), "env": {"KUBECONFIG": str(platform.kubeconfig)}}
+    connected = bed.cli("connect", **place)
+    assert "Connected to platform bed" in connected.stdout, connected.stderr
+    return place
+
+
+@pytest.fixture(scope="module")
+def unbroken(bed, laptop, store, model):
+    """One `submit`, during which the API server is silent for 30 s."""
+    submit = ["submit", "--name", "unbroken", "--queue", "team-a", "--model", model, "--json", *RECIPE]
+    command = bed.inside(sys.executable, "-m", "workloads.llm_training", *submit)
+    environ = os.environ | laptop["env"] | {"HF_TOKEN": TOKEN}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=laptop["cwd"], env=environ, **pipes) as process:
+        try:
+            run = RunFolder(store, "unbroken")
+            until(lambda: process.poll() is not None or ((beat := run.heartbeat()) and beat.state == "running"))
+            pods = bed.get("pods", "-n", "ray", "-l", "tuneyard.io/job=unbroken")["items"]
+            with bed.paused("apiserver"):
+                time.sleep(30)
+            out, err = process.communicate(timeout=900)
+        finally:
+            process.kill()
+    assert process.returncode == 0, err
+    return {"result": json.loads(out), "said": err, "pods": pods}
+
+
+def test_one_submit_trains_on_two_workers_and_verifies_through_an_api_outage(bed, store, unbroken):
+    result = unbroken["result"]
+    assert (result["state"], result["adapter"]) == ("succeeded", f"{store.url}/lora/unbroken")
+    assert result["eval_loss"]["after"] < result["eval_loss"]["before"]
+    assert store.read("lora/latest.txt").decode() == result["adapter"]
+    assert unbroken["said"].startswith("Running on platform bed, namespace ray\n")
+    assert "Still waiting for unbroken" in unbroken["said"]
+    until(lambda: not bed.get("pods", "-n", "ray", "-l", "ray.io/is-ray-node")["items"], 120)
+
+
+def test_workers_share_one_pod_on_the_gpu_node_and_the_rest_stay_off_it(unbroken):
+    placed = {
+        (pod["spec"]["containers"][0]["name"], pod["spec"]["nodeName"]): limits.get("nvidia.com/gpu")
+        for pod in unbroken["pods"]
+        for limits in [pod["spec"]["containers"][0]["resources"]["limits"]]
+    }
+    assert placed == {("ray-head", "node1"): None, ("ray-job-submitter", "node1"): None, ("ray-worker", "node2"): "2"}
+    assert len(unbroken["pods"]) == 3
+
+
+def test_the_token_is_only_in_a_secret_and_the_log_outlives_the_jobs_objects(bed, laptop, store, unbroken):
+    secret = bed.get("secret", "-n", "ray", "unbroken-secrets")
+    assert base64.b64decode(secret["data"]["HF_TOKEN"]).decode() == TOKEN
+    code = bed.get("configmap", "-n", "ray", "unbroken-code")["binaryData"]["job.zip"]
+    with zipfile.ZipFile(io.BytesIO(base64.b64decode(code))) as archive:
+        places = [archive.read(name).decode() for name in archive.namelist()]
+    places += [store.read(f"runs/unbroken/{name}").decode() for name in ("job.json", "log.txt", "status.json")]
+    places += [bed.kubectl("get", "rayjobs,workloads,pods", "-n", "ray", "-o", "yaml"), json.dumps(unbroken)]
+    places += [bed.kubectl("logs", "-n", "ray", "job/unbroken"), store.read("lora/unbroken/manifest.json").decode()]
+    assert not [place for place in places if TOKEN in place]
+
+    assert bed.cli("delete", "unbroken", **laptop).returncode == 0
+    owned = ["rayjobs,pods,configmaps,secrets,networkpolicies", "-n", "ray", "-l", "tuneyard.io/job=unbroken"]
+    until(lambda: not bed.get(*owned)["items"], 60)
+    assert "unbroken succeeded" in bed.cli("status", "unbroken", **laptop).stdout
+    assert "held-out loss" in bed.cli("logs", "unbroken", **laptop).stdout
+
+
+def test_a_preemption_a_lost_worker_and_a_lost_head_end_in_the_weights_of_an_unbroken_run(
+    bed, platform, laptop, store, model, shared, unbroken
+):
+    launcher, run = platform.launcher(), RunFolder(store, "broken")
+
+    def trains_past(step):
+        def has():
+            assert run.heartbeat().state != "failed", run.heartbeat().cause
+            return (saved := checkpoints.newest_manifest(run)) and saved.step > step
+
+        until(has, 900, every=0.2)
+
+    def lose(role):
+        selector = f"tuneyard.io/job=broken,ray.io/node-type={role}"
+        with bed.paused("azurite"):  # training waits for its checkpoint, and so cannot finish first
+            bed.kubectl("delete", "pods", "-n", "ray", "-l", selector, "--grace-period=1")
+        return checkpoints.newest_manifest(run).step
+
+    launcher.start(task("own-share", workers=4))
+    says(launcher, "own-share", "cannot pull")
+    # The same rows as the unbroken run's, but from this machine: they travel through the store.
+    flags = ["--name", "broken", "--queue", "team-a", "--model", model, "--data", shared / "data/viggo", *RECIPE]
+    submitted = bed.cli("submit", "--detach", *flags, **laptop)
+    assert submitted.returncode == 0, submitted.stderr
+
+    trains_past(1)
+    with bed.paused("azurite"):
+        launcher.start(task("reclaims", workers=4, queue="team-b"))
+        says(launcher, "broken", "preempted by team-b; waiting for 2 more GPUs in team-a")
+        until(lambda: not bed.get("pods", "-n", "ray", "-l", "tuneyard.io/job=broken")["items"])
+    assert re.match(
+        r"broken preempted by team-b, will resume at step \d+; waiting", bed.cli("status", "broken", **laptop).stdout
+    )
+    preempted_at = checkpoints.newest_manifest(run).step
+    for name in ("reclaims", "own-share"):
+        launcher.cancel(name)
+
+    trains_past(preempted_at + 1)
+    trains_past(lose("worker") + 1)
+    assert bed.get("rayjob", "-n", "ray", "broken")["status"]["failed"] == 0
+    lose("head")
+    waited = bed.cli("wait", "broken", **laptop)
+
+    assert waited.returncode == 0, waited.stdout + waited.stderr
+    assert "(attempt 2 of 3)" in waited.stdout
+    assert len(re.findall(r"(?i)resum.* step \d+", store.read("runs/broken/log.txt").decode())) == 3
+    ours, theirs = (
+        safetensors.numpy.load(store.read(f"lora/{name}/adapter_model.safetensors")) for name in ("broken", "unbroken")
+    )
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        np.testing.assert_allclose(tensor, theirs[name], rtol=0, atol=1e-6)
+
+
+def test_smoke_installs_a_requirement_from_a_folder_of_wheels_and_prints_a_table(bed, laptop, store, tmp_path):
+    (wheels := tmp_path / "wheels").mkdir()
+    with zipfile.ZipFile(wheels / "marker-1.0-py3-none-any.whl", "w") as wheel:
+        # Python runs this at start-up, so a worker that has the package says so in its host's name.
+        wheel.writestr("marker.pth", "import socket; socket.gethostname = lambda: 'has-marker'\n")
+        wheel.writestr("marker-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: marker\nVersion: 1.0\n")
+        wheel.writestr("marker-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("marker-1.0.dist-info/RECORD", "")
+    # The bed has no index, so each pin gives way to the version that its image has.
+    names = [pin.partition("==")[0] for pin in travel.requirements()]
+    wanted = ["marker==1.0", *(f"{name}=={importlib.metadata.version(name)}" for name in names)]
+    install = ["--install", "--wheels", bed.share(wheels), *(f"--requirements={each}" for each in wanted)]
+
+    ran = bed.cli("smoke", "--queue", "team-b", "--workers", "2", *ON_THE_PROCESSOR, *install, **laptop)
+
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "installing requirements" in ran.stdout
+    for worker in (0, 1):
+        assert re.search(rf"^{worker} +has-marker +cpu .* TFLOPS fp32 .* GB/s +\d+ ms", ran.stdout, re.MULTILINE)
+    assert not store.list("smoke")
+    assert "smoke" not in bed.kubectl("get", "rayjobs", "-n", "ray")
+
+
+def test_a_job_that_finds_no_gpu_fails_at_once_and_is_not_retried(bed, laptop, store, model):
+    flags = ["--name", "no-gpu", "--queue", "team-a", "--model", model, "--workers", "1", "--data", "sample"]
+    ran = bed.cli("submit", *flags, **laptop)
+
+    assert ran.returncode == 1, ran.stdout + ran.stderr
+    assert "the job needs a GPU" in ran.stderr
+    status = bed.get("rayjob", "-n", "ray", "no-gpu")["status"]
+    assert (status["jobStatus"], status["failed"]) == ("STOPPED", 0)
+    bed.kubectl("delete", "rayjob", "-n", "ray", "no-gpu")
+    assert "the job needs a GPU" in bed.cli("status", "no-gpu", **laptop).stdout
+
+
+def test_a_user_with_only_a_namespace_trains_on_the_head_alone_into_a_volume(bed, platform, model, tmp_path):
+    (volume := tmp_path / "volume").mkdir()
+    volume.chmod(0o1777)
+    shape = {"accessModes": ["ReadWriteMany"], "storageClassName": "folder"}
+    size = {"storage": "1Gi"}
+    bed.apply(
+        *platforms.namespace("mine", access.namespace_rules()),
+        manifest("v1", "PersistentVolume", "work", spec=shape | {"capacity": size, "hostPath": {"path": str(volume)}}),
+        manifest("v1", "PersistentVolumeClaim", "work", "mine", spec=shape | {"resources": {"requests": size}}),
+    )
+    place = {"cwd": tmp_path, "env": {"KUBECONFIG": str(bed.kubeconfig_of("mine", "submitter"))}}
+    where = ["--target", "rayjob", "--namespace", "mine", "--store", "pvc://work/"]
+    pods = [
+        "--queue",
+        "none",
+        "--workers",
+        "0",
+        "--accelerator",
+        "none",
+        "--cpu",
+        "1",
+        "--image",
+        IMAGE,
+        "--no-install",
+    ]
+    recipe = ["--model", model, "--data", "sample", "--epochs", "1", "--learning-rate", "1e-2", "--examples", "0"]
+
+    ran = bed.cli("submit", "--name", "alone", "--json", "--max-hours", "1", *where, *pods, *recipe, **place)
+
+    assert ran.returncode == 0, ran.stderr
+    result = json.loads(ran.stdout)
+    assert result["adapter"] == (volume / "lora/latest.txt").read_text() == "pvc://work/lora/alone"
+    assert result["eval_loss"]["after"] < result["eval_loss"]["before"]
+    place["env"]["TUNEYARD_VOLUMES"] = f"work={volume}"
+    assert bed.cli("verify", *where, **place).returncode == 0
