@@ -61,7 +61,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         if isinstance(error, DuplicateKeyError):
             key = text.split("\n")[line][error.problem_mark.column :].partition(":")[0]
             raise InputError(f'{path}, line {line + 1}: "{key}" is given twice. Keep one.') from error
-        raise InputError(f"{path}, line {line + 1}: not valid YAML ({error.problem}). {_fix(error)}") from error
+        raise InputError(f"{path}, line {line + 1}: not valid YAML ({error.problem}). {_fix(error, text)}") from error
     except YAMLError as error:
         raise InputError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from error
     if document is None:
@@ -96,9 +96,13 @@ def line_of(document: Any, location: Location) -> str:
     return "" if line is None else f"line {line + 1}: "
 
 
-def _fix(error: MarkedYAMLError) -> str:
+def _fix(error: MarkedYAMLError, text: str) -> str:
     if "'\\t'" in str(error.problem):
         return "Indent with spaces, not tabs."
+    if "'`'" in str(error.problem):
+        return "Remove the ``` lines."
+    if "\u00a0" in text:
+        return "The file has no-break spaces, as text copied from a web page does. Type them again as spaces."
     if "escape" in str(error.problem):
         return "Put text with backslashes in single quotes."
     if "another document" in str(error.problem):

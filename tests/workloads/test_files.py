@@ -73,6 +73,8 @@ def test_an_empty_file_gives_the_defaults(loaded):
         ('prompt: "open\nspot: yes\n', "Close the quote that opens on line 1"),
         ("pools:\n\t- name: a", "Indent with spaces"),
         ("spot: yes\n---\nspot: no", "Keep one document"),
+        ("```yaml\nspot: yes\n```", "Remove the ``` lines"),
+        ("spot:\u00a0yes\nrevision: main", "no-break spaces"),
         ("spot=yes", 'should hold lines of "key: value"'),
         ("spot: yes\nrevision: café".encode("cp1252"), "line 2: not UTF-8"),
         ("spot: \0", "not valid YAML"),

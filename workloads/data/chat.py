@@ -123,7 +123,7 @@ class Chat:
             return text, len(prompt)
         if prompt.startswith(text[:start]):  # the prompt opens some reasoning that this answer does not have
             return text, start
-        # Earlier turns differ too: Mistral's shows the system turn only while prompting. The prompt's count.
+        # Earlier turns differ too, as when Mistral's shows the system turn only while prompting: keep the prompt's.
         cue = prompt.removeprefix(self._render(before, tools))
         if cue and cue in text[:start]:
             start = text.rindex(cue, 0, start) + len(cue)

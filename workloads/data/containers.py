@@ -100,7 +100,8 @@ def _lines(chunks: Iterable[str], name: str) -> Iterator[str]:
             number += 1
         if len(rest) > LONGEST_ROW:
             raise InputError(f"{Place(name, number)}: {TOO_BIG}")
-    yield rest
+    if rest:
+        yield rest
 
 
 def _json_lines(lines: Iterable[str], name: str) -> Iterator[Record]:
@@ -110,12 +111,20 @@ def _json_lines(lines: Iterable[str], name: str) -> Iterator[Record]:
         try:
             value = DECODER.decode(line.removesuffix(","))
         except json.JSONDecodeError as error:
-            value = BadRow(f"not valid JSON at column {error.colno} ({error.msg}); write one whole object on each line")
+            value = BadRow(f"not valid JSON at column {error.colno} ({error.msg}); {_fix(line, error)}")
         except RecursionError:
             value = BadRow(TOO_DEEP)
         except BadRow as problem:
             value = problem
         yield Place(name, number), value
+
+
+def _fix(line: str, error: json.JSONDecodeError) -> str:
+    if line.startswith(("```", "//", "#")):
+        return "remove this line, since JSON has no comments or code fences"
+    if line[: error.pos].rstrip().endswith(",") and line[error.pos :].startswith(("}", "]")):
+        return "remove the comma before it"
+    return "write one whole object on each line, with its text in double quotes"
 
 
 def _json_values(chunks: Iterator[str], name: str, in_array: bool) -> Iterator[Record]:

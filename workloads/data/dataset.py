@@ -50,6 +50,7 @@ class Survey:
     tokens: int
     """In one epoch."""
     trained_tokens: int
+    trained_from: str
     held_out_from: str | None
     """None for a split of the training rows."""
     duplicates: int
@@ -121,6 +122,7 @@ def _fill(
         lengths=Lengths(*percentiles, limit=encoder.limit),  # type: ignore[misc]
         tokens=int(train_shelf.lengths.sum()),
         trained_tokens=train_shelf.labels,
+        trained_from=_name(train),
         held_out_from=None if held.parts is train.parts else _name(held),
         duplicates=len(trained_rows) - len(np.unique(trained_rows)),
         overlap=int(np.isin(held.hashes.rows[held.chosen], trained_rows).sum()),
@@ -167,8 +169,10 @@ def _choose(
 
 
 def _name(side: _Side) -> str:
-    one_of_a_folder = side.data.is_folder and len(side.parts) == 1
-    return f"{side.data.name}/{side.parts[0].file}" if one_of_a_folder else side.data.name
+    if not side.data.is_folder:
+        return side.data.name
+    others = f" and {counted(len(side.parts) - 1, 'more file')}" if side.parts[1:] else ""
+    return f"{side.data.name}/{side.parts[0].file}{others}"
 
 
 def _refuse_faults(encoder: Encoder, source: Source, nothing_left: bool) -> None:

@@ -101,7 +101,7 @@ def _turn(fields: dict[str, Any], tags: Tags) -> Message:
     thought = next((text_of(fields[key], f'"{key}"') for key in _REASONING if fields.get(key)), thought)
     if role != "assistant" and (calls or thought):
         raise BadRow(f"a {role} turn has {'tool calls' if calls else 'reasoning'}; only the assistant's may")
-    if role in ("user", "assistant") and not text.strip() and not calls:
+    if not calls and (content is None or (role in ("user", "assistant") and not text.strip())):
         raise BadRow(f'"{key}" is {"missing" if content is None else "empty"}; give the {role} some text')
 
     message: Message = {"role": role, "content": (text or None) if calls else text}
@@ -110,9 +110,9 @@ def _turn(fields: dict[str, Any], tags: Tags) -> Message:
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
     message |= {key: text_of(fields[key], f'"{key}"') for key in ("name", "tool_call_id") if fields.get(key)}
-    if fields.get("weight") not in (None, 0, 1):
+    if fields.get("weight") not in (None, 0, 1, "0", "1"):
         raise BadRow(f'"weight" is {quoted(fields["weight"])}; expected 0 or 1')
-    if role == "assistant" and fields.get("weight") == 0:
+    if role == "assistant" and fields.get("weight") in (0, "0"):
         message["weight"] = 0
     return message
 

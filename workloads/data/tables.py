@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from workloads.data.faults import BadRow, Place, Record, quoted
+from workloads.data.faults import BadRow, Place, Record, counted, quoted
 from workloads.data.values import LONGEST_ROW, TOO_BIG, plain_name
 from workloads.errors import InputError
 
@@ -28,8 +28,8 @@ def rows(head: str, lines: Iterator[str], name: str, lacks: Lacks) -> Iterator[R
     if repeated := [column for column in columns if column and columns.count(column) > 1]:
         raise InputError(f"{Place(name, number)}: the column {quoted(repeated[0])} is there twice. Rename one.")
     for place, cells in _cells(itertools.islice(lines, number, None), Place(name, number), dialect, len(header)):
-        if cells is None:
-            yield place, BadRow(_UNPAIRED)
+        if isinstance(cells, BadRow):
+            yield place, cells
         elif any(cell.strip() for cell in cells[width:]):
             fix = f"put quotes round a cell that holds a {quoted(dialect['delimiter'])}, or name the column"
             yield place, BadRow(f"{len(cells)} cells under {width} columns; {fix}")
@@ -62,8 +62,8 @@ def _header(head: str, name: str, lacks: Lacks) -> tuple[int, list[str], dict[st
 
 def _cells(
     lines: Iterator[str], header: Place, dialect: dict[str, Any], width: int
-) -> Iterator[tuple[Place, list[str] | None]]:
-    """Each row's cells, or None. The csv module is kept strict, since its lenient mode moves quotes about."""
+) -> Iterator[tuple[Place, list[str] | BadRow]]:
+    """Each row's cells. The csv module is kept strict, since its lenient mode moves quotes about."""
     taken: list[str] = []
 
     def noted() -> Iterator[str]:
@@ -83,7 +83,8 @@ def _cells(
             if "field limit" in str(error):
                 raise InputError(f"{place}: {TOO_BIG}, or close its quote") from None
             cells = _with_bare_quotes(taken[0].removesuffix("\n"), dialect["delimiter"]) if len(taken) == 1 else []
-            yield place, cells if len(cells) == width else None
+            reach = f" (this row takes in the next {counted(len(taken) - 1, 'line')})" if taken[1:] else ""
+            yield place, cells if len(cells) == width else BadRow(_UNPAIRED + reach)
 
 
 def _with_bare_quotes(line: str, delimiter: str) -> list[str]:

@@ -1,19 +1,19 @@
 """The job's keys that say which rows are used, and how they are read."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import webencodings
-from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from workloads.errors import did_you_mean
 from workloads.files import Strict
 
 
 class Source(Strict):
-    data: str | None = None
+    data: Annotated[str | None, Field(min_length=1)] = None
     """The training rows: a file, a folder, a URL or a Hugging Face data set. By default data/ in the store, or on this
     machine a sample."""
-    eval_data: str | None = None
+    eval_data: Annotated[str | None, Field(min_length=1)] = None
     """The held-out rows. By default the folder's val file, or else a seeded split of the training rows."""
     dataset: str | None = None
     """Which of a folder's data sets to train on: names from dataset_info.json, or subsets, with commas between."""

@@ -33,7 +33,8 @@ def _lines(findings: Findings) -> dict[str, str]:
     origin = f"from {data.held_out_from}" if data.held_out_from else "by a seeded split"
     lines = {
         "Model": findings.model + (f" at {findings.revision[:12]}" if findings.revision else ""),
-        "Rows": f"{data.counts['train_rows']:,} to train on, {data.counts['eval_rows']:,} held out {origin}",
+        "Rows": f"{data.counts['train_rows']:,} to train on from {data.trained_from}; "
+        f"{data.counts['eval_rows']:,} held out {origin}",
         "Tokens": f"{lengths.shortest:,} to {lengths.longest:,} a row (median {lengths.median:,}, 95% within "
         f"{lengths.p95:,}, limit {lengths.limit:,}); {data.trained_tokens:,} of {data.tokens:,} an epoch are trained",
         "Repeats": f"{data.duplicates:,} duplicates in training; {data.overlap:,} held-out rows overlap with it",

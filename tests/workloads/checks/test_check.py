@@ -49,6 +49,7 @@ def test_clean_data_gets_its_figures_and_no_warning(job):
     found = json.loads(json.dumps(check(job(numbered(10), numbered(2, start=10)), None).to_json()))
     assert (found["train_rows"], found["eval_rows"], found["warnings"]) == (10, 2, [])
     assert found["lengths"] == {"shortest": 37, "median": 37, "p95": 39, "longest": 39, "limit": 2048}
+    assert found["trained_from"].endswith("data/train.jsonl")
     assert (found["tokens"], found["trained_tokens"]) == (370, 40)
     assert found["example"][1] == {"text": "answer 0<|im_end|>", "trained": True}
     assert found["memory_gib"]["weights"] == 0.25

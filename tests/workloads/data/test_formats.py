@@ -144,6 +144,8 @@ def test_results_are_tied_to_their_calls_by_name(tmp_path):
         (chat(user("q"), assistant("a", toolcalls=[call("f")])), 'did you mean "tool_calls"?'),
         (chat({"content": "q"}, assistant("a")), '"role" is missing'),
         (chat(*PLAIN["messages"] * 1001), "over 2,000 turns"),
+        (chat({"role": "system", "contnet": "s"}, *PLAIN["messages"]), 'messages[0]: "content" is missing'),
+        (chat(user("q"), assistant("a", weight="0")), "has no assistant turn"),
         (chat(), '"messages" is empty'),
         (chat(system("one"), *PLAIN["messages"], system="other"), "differs from the system turn"),
         (chat(user("q"), assistant(None, function_call={"name": "f", "arguments": "{x"})), '"arguments" is text that'),

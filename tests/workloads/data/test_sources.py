@@ -1,10 +1,10 @@
 import json
-import threading
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
+from tests.proxy import serving
 from tests.workloads.data.rows import read, save
 from workloads.data import sources
 from workloads.errors import InputError, UnavailableError
@@ -15,35 +15,20 @@ ROW = b'{"prompt": "q", "completion": "a"}\n'
 COMMIT = "c" * 40
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = self.path.partition("?")[0]
-        self.server.asked.append((self.path, self.headers["Authorization"]))
-        answers = self.server.answers.get(path, [(404, {}, b"")])
-        status, headers, body = answers.pop(0) if answers[1:] else answers[0]
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(body)} | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     """Gives each path its `answers` in turn, and the last from then on."""
     monkeypatch.setattr(sources, "FIRST_WAIT", 0.001)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.answers, server.asked, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    server = SimpleNamespace(answers={}, asked=[])
+
+    def answer(_method, path, headers, _body):
+        server.asked.append((path, headers["Authorization"]))
+        answers = server.answers.get(path.partition("?")[0], [(404, {}, b"")])
+        return answers.pop(0) if answers[1:] else answers[0]
+
+    with serving(answer) as server.url:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -65,8 +50,13 @@ def test_a_location_is_a_path_unless_it_can_only_be_something_else(tmp_path, mon
     assert sources.is_local(location) == local
 
 
+def test_an_empty_location_does_not_mean_the_sample():
+    with pytest.raises(ValueError, match="at least 1 character"):
+        Source(data="")
+
+
 def test_a_download_outlasts_a_busy_server_and_a_dropped_connection(server, tmp_path):
-    cut_short = (200, {"Content-Length": 1000}, ROW * 2)
+    cut_short = (200, {"content-length": 1000}, ROW * 2)
     server.answers["/old"] = [(302, {"Location": "/rows"}, b"")]
     server.answers["/rows"] = [(503, {}, b""), (429, {}, b""), cut_short, (200, {}, ROW)]
     assert sources.fetch(f"{server.url}/old?sig=1", tmp_path).read_bytes() == ROW
