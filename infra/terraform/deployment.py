@@ -30,12 +30,15 @@ def remember(folder: Path) -> None:
     _LAST_APPLIED.write_bytes(os.fsencode(folder))
 
 
+def last_applied() -> Path | None:
+    folder = Path(os.fsdecode(_LAST_APPLIED.read_bytes())) if _LAST_APPLIED.is_file() else None
+    return folder if folder and folder.is_dir() else None
+
+
 def find_deployment(folder: Path | None) -> Deployment | None:
     """In `folder`, or else in the one that was last applied from here."""
-    if folder is None:
-        folder = Path(os.fsdecode(_LAST_APPLIED.read_bytes())) if _LAST_APPLIED.is_file() else None
-        if not (folder and folder.is_dir()):
-            return None
+    if not (folder := folder or last_applied()):
+        return None
     if not (folder / "platform" / FILE).is_file():
         raise InputError(f"{folder} has no platform/{FILE}. Give the folder that was synth's --out.")
     platform, storage = _Terraform(folder / "platform"), _Terraform(folder / "storage")
