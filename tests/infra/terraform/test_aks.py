@@ -1,0 +1,225 @@
+"""The AKS stacks against azurerm's real schema, and against what the Pulumi program asks of Azure."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from infra.kube import identity
+from infra.plan import load_plan
+from infra.plan.azure import ROLE_IDS
+from tests.infra.platforms import A100, ALICE, aks
+from tests.infra.program.mocks import DEPLOYER, JOB_CLIENT, run_mocked
+from tests.infra.project import CHARTS
+from tests.infra.terraform.mocks import AZURE, apply_mocked, terraform_test
+from tests.infra.terraform.project import TerraformProject
+
+SPOT = {"name": "spot", "size": "Standard_NC8as_T4_v3", "max": 3, "spot": True, "labels": {"example.com/Tier": "b"}}
+REGISTRY = f"/subscriptions/{ALICE}/resourceGroups/images/providers/Microsoft.ContainerRegistry/registries/images"
+ROW = {"messages": [{"role": "user", "content": "2 + 2"}, {"role": "assistant", "content": "4"}]}
+
+# azurerm's attributes, each with azure-native's input.
+PLACE = {"resource_group_name": "resourceGroupName", "location": "location", "tags": "tags"}
+NODES = {
+    "vm_size": "vmSize",
+    "node_count": "count",
+    "os_sku": "osSKU",
+    "os_disk_type": "osDiskType",
+    "os_disk_size_gb": "osDiskSizeGB",
+    "max_pods": "maxPods",
+    "node_labels": "nodeLabels",
+}
+SCALING = {
+    "mode": "mode",
+    "os_type": "osType",
+    "auto_scaling_enabled": "enableAutoScaling",
+    "min_count": "minCount",
+    "max_count": "maxCount",
+    "node_taints": "nodeTaints",
+    "priority": "scaleSetPriority",
+    "eviction_policy": "scaleSetEvictionPolicy",
+    "spot_max_price": "spotMaxPrice",
+}
+CLUSTER = PLACE | {
+    "name": "resourceName",
+    "dns_prefix": "dnsPrefix",
+    "node_resource_group": "nodeResourceGroup",
+    "kubernetes_version": "kubernetesVersion",
+    "role_based_access_control_enabled": "enableRBAC",
+    "local_account_disabled": "disableLocalAccounts",
+}
+NETWORK = {
+    "network_plugin": "networkPlugin",
+    "network_plugin_mode": "networkPluginMode",
+    "network_data_plane": "networkDataplane",
+    "network_policy": "networkPolicy",
+    "load_balancer_sku": "loadBalancerSku",
+}
+ACCOUNT = {
+    "name": "accountName",
+    "account_kind": "kind",
+    "allow_nested_items_to_be_public": "allowBlobPublicAccess",
+    "shared_access_key_enabled": "allowSharedKeyAccess",
+    "default_to_oauth_authentication": "defaultToOAuthAuthentication",
+    "https_traffic_only_enabled": "enableHttpsTrafficOnly",
+    "min_tls_version": "minimumTlsVersion",
+}
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    project = TerraformProject(tmp_path_factory.mktemp("aks"))
+    for name in ("gpu-operator", "kuberay-operator", "kueue"):
+        shutil.copytree(CHARTS / "gpu-operator", project.folder / "charts" / name)
+    (project.folder / "rows.jsonl").write_text(json.dumps(ROW))
+    # The steps would call Azure, so what Terraform runs for them only takes notes.
+    python = project.folder / "python"
+    python.write_text('#!/bin/sh\necho "$3|$TUNEYARD_STORE|$TUNEYARD_KUBECONFIG" >> steps\n')
+    python.chmod(0o755)
+    project.environ["TF_VAR_python"] = str(python)
+    pools, datasets = [A100 | {"min": 1, "disk": 1024}, SPOT], {"data": "rows.jsonl"}
+    project.synth(aks({"registry": REGISTRY}, pools=pools, users=[ALICE, DEPLOYER], charts="charts", datasets=datasets))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(project.folder)
+        pulumi = run_mocked(load_plan(project.folder / "platform.yaml"))
+    storage, platform = apply_mocked(project, "storage"), apply_mocked(project, "platform")
+    return SimpleNamespace(project=project, pulumi=pulumi, storage=storage, platform=platform)
+
+
+def inputs(both, kind):
+    return [asked.inputs for asked in both.pulumi.of(kind).values()]
+
+
+def assert_agree(terraform, pulumi, names):
+    assert {name: terraform[name] for name in names} == {name: pulumi.get(other) for name, other in names.items()}
+
+
+@pytest.mark.parametrize("stack", ["storage", "platform"])
+def test_stack_is_valid_with_no_warning(both, stack):
+    assert json.loads(both.project.terraform("validate", "-json", stack=stack))["diagnostics"] == []
+
+
+def test_pools_are_pulumis(both):
+    ours = {pool["name"]: pool for pool in both.platform.of("azurerm_kubernetes_cluster_node_pool")}
+    theirs = both.pulumi.of("AgentPool")
+    assert ours.keys() == theirs.keys() == {"heads", "a100", "spot"}
+    for name, pool in ours.items():
+        assert_agree(pool, theirs[name].inputs, NODES | SCALING)
+        assert pool["gpu_driver"] == theirs[name].inputs.get("gpuProfile", {}).get("driver")
+
+
+def test_cluster_is_pulumis(both):
+    (ours,), (theirs,) = both.platform.of("azurerm_kubernetes_cluster"), inputs(both, "ManagedCluster")
+    assert_agree(ours, theirs, CLUSTER)
+    assert_agree(ours["network_profile"][0], theirs["networkProfile"], NETWORK)
+    scaling = {"expander": "expander", "max_node_provisioning_time": "maxNodeProvisionTime"}
+    assert_agree(ours["auto_scaler_profile"][0], theirs["autoScalerProfile"], scaling)
+    entra = ours["azure_active_directory_role_based_access_control"][0]
+    assert_agree(entra, theirs["aadProfile"], {"azure_rbac_enabled": "enableAzureRBAC"})
+    assert ours["oidc_issuer_enabled"] == theirs["oidcIssuerProfile"]["enabled"]
+    assert ours["workload_identity_enabled"] == theirs["securityProfile"]["workloadIdentity"]["enabled"]
+
+    (system,), (their_system,) = ours["default_node_pool"], theirs["agentPoolProfiles"]
+    assert_agree(system, their_system, NODES | {"name": "name"})
+    assert system["only_critical_addons_enabled"]
+    assert their_system["nodeTaints"] == ["CriticalAddonsOnly=true:NoSchedule"]
+
+
+def test_identities_and_roles_are_pulumis(both):
+    (ours,), (theirs,) = both.platform.of("azurerm_user_assigned_identity"), inputs(both, "UserAssignedIdentity")
+    assert_agree(ours, theirs, {"name": "resourceName"} | PLACE)
+    (ours,) = both.platform.of("azurerm_federated_identity_credential")
+    (theirs,) = inputs(both, "FederatedIdentityCredential")
+    assert_agree(ours, theirs, {"issuer": "issuer", "subject": "subject", "audience": "audiences"})
+
+    roles = [
+        (kept, role["principal_id"], ROLE_IDS[role["role_definition_name"]], role["scope"])
+        for kept, stack in [(True, both.storage), (False, both.platform)]
+        for role in stack.of("azurerm_role_assignment")
+    ]
+    their_roles = [
+        (role.request.protect, role.inputs["principalId"], role.inputs["roleDefinitionId"][-36:], role.inputs["scope"])
+        for role in both.pulumi.of("RoleAssignment").values()
+    ]
+    assert sorted(roles) == sorted(their_roles)
+    assert len(roles) == 6  # the deployer is also a listed user, and has the store's role once
+
+
+def test_storage_is_pulumis_and_only_in_its_own_stack(both):
+    (ours,), (theirs,) = both.storage.of("azurerm_storage_account"), inputs(both, "StorageAccount")
+    assert_agree(ours, theirs, ACCOUNT | PLACE)
+    assert f"{ours['account_tier']}_{ours['account_replication_type']}" == theirs["sku"]["name"]
+    (blobs,), (their_blobs,) = ours["blob_properties"], inputs(both, "BlobServiceProperties")
+    assert blobs["delete_retention_policy"][0]["days"] == their_blobs["deleteRetentionPolicy"]["days"]
+    assert (
+        blobs["container_delete_retention_policy"][0]["days"] == their_blobs["containerDeleteRetentionPolicy"]["days"]
+    )
+    (container,), (their_container,) = both.storage.of("azurerm_storage_container"), inputs(both, "BlobContainer")
+    assert (container["name"], container["container_access_type"]) == (their_container["containerName"], "private")
+
+    managed = {resource["type"] for resource in both.platform.resources if resource["mode"] == "managed"}
+    assert not any("storage" in kind for kind in managed)
+    groups = [stack.of("azurerm_resource_group")[0]["name"] for stack in (both.storage, both.platform)]
+    assert groups == [
+        both.pulumi.of("ResourceGroup")[name].inputs["resourceGroupName"] for name in ("storage", "cluster")
+    ]
+
+
+def test_both_stacks_give_the_aks_samples_storage_account_name(both):
+    (account,) = inputs(both, "StorageAccount")
+    assert both.storage.outputs["storage_account_name"] == account["accountName"]
+    assert both.platform.outputs["storage_account_name"] == account["accountName"]
+
+
+def test_objects_in_the_cluster_get_the_same_late_values_as_pulumis(both):
+    values = [json.loads(release["values"][0]) for release in both.platform.of("helm_release")]
+    ours = [manifest for value in values for manifest in value.get("objects", [])]
+    theirs = [
+        manifest for asked in inputs(both, "Object") if (manifest := json.loads(asked["spec"]))["kind"] != "Namespace"
+    ]
+    assert sorted(ours, key=identity) == sorted(theirs, key=identity)
+    assert JOB_CLIENT in json.dumps(ours)
+
+
+def test_checks_come_before_the_first_resource_and_the_upload_after_the_roles(both):
+    steps = both.project.folder.joinpath("steps").read_text().splitlines()
+    assert sorted(steps[:2]) == ["check||", "fetch||"]
+    assert steps[2:] == ["wait||has a certificate", f"upload|{both.platform.outputs['store']}|has a certificate"]
+    first = {
+        "terraform_data.check",
+        "terraform_data.fetch",
+        "data.azurerm_storage_container.apply_the_storage_stack_first",
+    }
+    assert first <= both.platform.needs("azurerm_resource_group.cluster")
+    assert {"azurerm_role_assignment.store_jobs", "helm_release.kueue"} <= both.platform.needs("terraform_data.wait")
+
+
+def test_spot_pool_declares_what_azure_adds_and_leaves_the_count_to_the_autoscaler(both):
+    spot = next(pool for pool in both.platform.of("azurerm_kubernetes_cluster_node_pool") if pool["name"] == "spot")
+    assert "kubernetes.azure.com/scalesetpriority=spot:NoSchedule" in spot["node_taints"]
+    assert spot["node_labels"]["kubernetes.azure.com/scalesetpriority"] == "spot"
+    assert (spot["eviction_policy"], spot["upgrade_settings"]) == ("Delete", [])
+    pools = both.project.written("platform")["resource"]["azurerm_kubernetes_cluster_node_pool"]
+    assert all("node_count" in pool["lifecycle"]["ignore_changes"] for pool in pools.values())
+
+
+def test_provider_signs_in_to_the_keyless_account_with_entra(both):
+    assert both.storage.of("azurerm_storage_account")[0]["shared_access_key_enabled"] is False
+    assert both.project.written("storage")["provider"]["azurerm"][0]["storage_use_azuread"] is True
+
+
+def test_first_plan_works_with_the_real_cluster_providers_and_no_cluster(both):
+    printed = terraform_test(both.project, "platform", AZURE + 'run "plan" { command = plan }')
+    assert "helm_release.tuneyard-clusterqueue" in printed
+
+
+def test_storage_refuses_a_plan_that_would_replace_it(both):
+    runs = """
+    run "apply" {}
+    run "replace" {
+      command = plan
+      plan_options { replace = [azurerm_storage_account.store] }
+    }
+    """
+    assert "Instance cannot be destroyed" in terraform_test(both.project, "storage", AZURE + runs, status=1)
