@@ -130,7 +130,8 @@ def convert(
     # The rows wait in a file, so that a fault in the last one leaves no output that looks complete.
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as rows:
         path = sources.fetch(data, Path(scratch), source=source)
-        for conversation in reading.conversations(path, source, warn=logging.getLogger("workloads").warning):
+        warn = logging.getLogger("workloads").warning
+        for conversation in reading.conversations(path, source, name=sources.shown(data), warn=warn):
             rows.write(json.dumps(conversation.to_json(), ensure_ascii=False).encode() + b"\n")
         rows.seek(0)
         shutil.copyfileobj(rows, sys.stdout.buffer)
