@@ -1,5 +1,6 @@
 """An administrator's way into a cluster: any kind of object, by server-side apply."""
 
+import base64
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -80,6 +81,7 @@ class Kube:
         deadline = time.monotonic() + WEBHOOK_PATIENCE
         query = {"fieldManager": "tuneyard", "force": "true", "fieldValidation": "Strict"}
         query |= {"dryRun": "All"} if dry_run else {}
+        manifest = _as_stored(manifest)
         while True:
             try:
                 if (path := self._path(manifest)) and (applied := self._request("PATCH", path, query, manifest)):
@@ -134,6 +136,14 @@ def wait_until_gone(remaining: Callable[[], list[Manifest]]) -> None:
                 "operator may be down: see python -m infra doctor. Then run this again."
             )
         time.sleep(PAUSE)
+
+
+def _as_stored(manifest: Manifest) -> Manifest:
+    """A Secret's key that was applied as stringData stays when a later apply leaves it out."""
+    if "stringData" not in manifest:
+        return manifest
+    data = {key: base64.b64encode(text.encode()).decode() for key, text in manifest["stringData"].items()}
+    return {key: value for key, value in manifest.items() if key != "stringData"} | {"data": data}
 
 
 def _root(api_version: str) -> str:

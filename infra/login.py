@@ -1,5 +1,6 @@
 """Who Azure takes the user for: a service principal in Pulumi's ARM_ variables, or else the Azure CLI's login."""
 
+import base64
 import json
 import logging
 import os
@@ -8,6 +9,7 @@ import subprocess
 from dataclasses import dataclass
 
 from azure.core.credentials import TokenCredential
+from azure.core.exceptions import AzureError
 from azure.identity import AzureCliCredential, ClientSecretCredential
 
 from workloads.errors import InputError
@@ -21,6 +23,14 @@ class Login:
     subscription: str
     subscription_name: str
     credential: TokenCredential
+
+    def object_id(self) -> str:
+        """Read from a token, as Pulumi reads it, since looking it up would need rights in the directory."""
+        try:
+            claims = self.credential.get_token("https://management.azure.com/.default").token.split(".")[1]
+        except AzureError as error:
+            raise InputError(f"cannot sign in to Azure: {str(error).splitlines()[0]} Run: az login") from None
+        return json.loads(base64.urlsafe_b64decode(f"{claims}=="))["oid"]
 
     def __str__(self) -> str:
         return f"{self.user}, in the subscription {self.subscription_name} ({self.subscription})"

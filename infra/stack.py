@@ -1,9 +1,11 @@
 """The Pulumi command line, and the state that it is pointed at."""
 
+import contextlib
 import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -53,22 +55,27 @@ def create_local_state() -> None:
 
 def run(*arguments: str, environ: dict[str, str] | None = None) -> None:
     """With the user's terminal, for Pulumi's progress and questions."""
-    if _pulumi(arguments, environ or {}, capture=False).returncode:
-        raise TuneyardError(
-            f"`pulumi {arguments[0]}` did not finish; see above. Running this again goes on from there."
-        )
+    with subprocess.Popen([_program(), *arguments], env=_environ() | (environ or {})) as process:
+        while process.returncode is None:
+            # Ctrl-C reaches Pulumi too, and it has steps to finish and a state to write before it ends.
+            with contextlib.suppress(KeyboardInterrupt):
+                process.wait()
+    if process.returncode:
+        raise TuneyardError(f"`pulumi {arguments[0]}` did not finish; see above. Run this again to go on from there.")
 
 
 def ask(*arguments: str) -> str:
-    ran = _pulumi(("--non-interactive", *arguments), {}, capture=True)
+    ran = subprocess.run([_program(), "--non-interactive", *arguments], env=_environ(), capture_output=True, text=True)
     if ran.returncode:
         raise InputError(f"`pulumi {' '.join(arguments[:2])}` failed: {ran.stderr.strip().removeprefix('error: ')}")
     return ran.stdout
 
 
 def selected() -> str | None:
+    """The stack that commands act on, ready for them."""
     if local_state() and not (home() / "state").is_dir():
         return None
+    _drop_dead_locks()
     return next((stack["name"] for stack in json.loads(ask("stack", "ls", "--json")) if stack["current"]), None)
 
 
@@ -82,17 +89,34 @@ def text_of(value: Any) -> str:
     return json.loads(value["plaintext"]) if isinstance(value, dict) else value
 
 
+def _drop_dead_locks() -> None:
+    """A Pulumi that was killed leaves the local state locked, for good."""
+    for path in (home() / "state/.pulumi/locks").rglob("*.json"):
+        holder = json.loads(path.read_bytes())
+        try:
+            if holder["hostname"] == socket.gethostname():
+                os.kill(holder["pid"], 0)
+        except ProcessLookupError:
+            path.unlink()
+        except PermissionError:
+            continue
+
+
 def _passphrase() -> Path:
     return home() / "passphrase"
 
 
-def _pulumi(arguments: tuple[str, ...], extra: dict[str, str], capture: bool) -> subprocess.CompletedProcess[str]:
+def _program() -> str:
     if not Path("Pulumi.yaml").is_file():
         raise InputError("there is no Pulumi.yaml here. Run this in Tuneyard's folder.")
     if not (program := shutil.which("pulumi", path=search_path())):
         raise InputError("pulumi is not on PATH. `make up` installs it, or see https://www.pulumi.com/docs/install/")
+    return program
+
+
+def _environ() -> dict[str, str]:
     ours = local_state()
-    environ = os.environ | ours | extra | {"PATH": search_path(), "PULUMI_SKIP_UPDATE_CHECK": "true"}
+    environ = os.environ | ours | {"PATH": search_path(), "PULUMI_SKIP_UPDATE_CHECK": "true"}
     if "PULUMI_CONFIG_PASSPHRASE_FILE" in ours:
         environ.pop("PULUMI_CONFIG_PASSPHRASE", None)  # another project's, and it would come first
-    return subprocess.run([program, *arguments], env=environ, capture_output=capture, text=True)
+    return environ

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from infra import stack, tools
 from infra.login import current_login
 from infra.plan import Plan, azure
-from infra.spec import Aks
 
 
 def up(plan: Plan, say: Callable[[str], None], *, yes: bool) -> None:
-    if isinstance(plan.platform.cluster, Aks):
-        say(f"Azure: {current_login(plan.platform.cluster.subscription)}")
+    people = None
+    if isinstance(resources := plan.site.cluster, azure.Azure):
+        login = current_login(resources.subscription)
+        say(f"Azure: {login}")
+        people = {login.object_id(), *(role.principal for role in resources.roles)}
     for name in ["pulumi", "helm"] if plan.charts else ["pulumi"]:
         if not shutil.which(name, path=stack.search_path()):
             say(f"Installing {name} into this Python environment")
@@ -25,16 +27,15 @@ def up(plan: Plan, say: Callable[[str], None], *, yes: bool) -> None:
     if variables := stack.local_state():
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         say(f"Pulumi's state is in {stack.home()}: back it up. To run pulumi yourself, first:\n  export {exports}")
-    _let_go_of_former_users(plan)
+    if people:
+        _let_go_of_all_but(people)
     stack.run("up", *(["--yes"] if yes else []))
     say("The platform is up. Try it with: python -m workloads.llm_training smoke")
 
 
-def _let_go_of_former_users(plan: Plan) -> None:
-    """People's access is protected, so Pulumi would refuse to revoke it. `up` protects again whatever it keeps."""
-    if isinstance(plan.site.cluster, azure.Azure):
-        listed = {role.principal for role in plan.site.cluster.roles}
-        for resource in stack.resources():
-            is_access = resource["type"] == "azure-native:authorization:RoleAssignment" and resource.get("protect")
-            if is_access and resource["inputs"]["principalId"] not in listed:
-                stack.ask("state", "unprotect", "--yes", resource["urn"])
+def _let_go_of_all_but(people: set[str]) -> None:
+    """Access to the store is protected, so Pulumi would refuse to revoke that of a user who has left the file."""
+    for resource in stack.resources():
+        is_access = resource["type"] == "azure-native:authorization:RoleAssignment" and resource.get("protect")
+        if is_access and resource["inputs"]["principalId"] not in people:
+            stack.ask("state", "unprotect", "--yes", resource["urn"])

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Mapping
 from typing import Any
 
-from pulumi import Input, Output, Resource, ResourceOptions
+from pulumi import UNKNOWN, Input, Output, Resource, ResourceOptions
 from pulumi_azure_native import authorization, containerservice, managedidentity, resources, storage
 
 from infra.login import require_subscription
@@ -177,6 +177,8 @@ def _identity(
     identity = managedidentity.UserAssignedIdentity(
         "jobs", resource_name_=wanted.identity, resource_group_name=group.name, location=wanted.location, tags=tags
     )
+    # A preview can echo the profile as it was sent, with no URL, and the provider would call the issuer missing.
+    issuer: Output[Any] = cluster.oidc_issuer_profile.issuer_url.apply(lambda url: url or UNKNOWN)
     credentials: list[Resource] = []
     for name, subject in wanted.subjects.items():
         credential = managedidentity.FederatedIdentityCredential(
@@ -184,7 +186,7 @@ def _identity(
             federated_identity_credential_resource_name=name,
             resource_group_name=group.name,
             resource_name_=identity.name,
-            issuer=cluster.oidc_issuer_profile.issuer_url,
+            issuer=issuer,
             subject=subject,
             audiences=[wanted.audience],
             opts=ResourceOptions(depends_on=credentials[-1:]),

@@ -1,11 +1,12 @@
 """An `az` that answers the two commands that Tuneyard and the Azure SDK run."""
 
+import base64
 import json
 import os
 
-from tests.infra.program.mocks import SUBSCRIPTION
+from tests.infra.program.mocks import DEPLOYER, SUBSCRIPTION
 
-TOKEN = "a token of the test's own"
+TOKEN = f"header.{base64.urlsafe_b64encode(json.dumps({'oid': DEPLOYER}).encode()).decode().rstrip('=')}.unsigned"
 ACCOUNT = {"id": SUBSCRIPTION, "name": "Research", "tenantId": SUBSCRIPTION, "user": {"name": "alice@example.com"}}
 
 

@@ -11,7 +11,9 @@ import pytest
 from infra import stack, tools
 from infra.up import up
 from tests.infra.azure_cli import install_az
-from tests.infra.platforms import aks, plan_of
+from tests.infra.platforms import ALICE, BOB, aks, plan_of
+from tests.infra.program.mocks import DEPLOYER
+from tests.infra.project import programs
 from tests.infra.web import served
 from workloads.errors import InputError, UnavailableError
 
@@ -67,6 +69,23 @@ def test_up_without_an_azure_login_stops_before_it_makes_anything(tmp_path, monk
     with pytest.raises(InputError, match="az login"):
         up(plan_of(tmp_path, aks()), print, yes=True)
     assert not (tmp_path / "tuneyard").exists()
+
+
+def test_up_names_the_subscription_and_lets_go_of_a_former_users_protected_access(tmp_path, monkeypatch):
+    def access(person):
+        kind = "azure-native:authorization:RoleAssignment"
+        return {"type": kind, "urn": f"store-{person}", "protect": True, "inputs": {"principalId": person}}
+
+    commands, said = [], []
+    install_az(tmp_path, monkeypatch)
+    monkeypatch.setenv("PATH", programs(), prepend=":")
+    monkeypatch.setattr(stack, "selected", lambda: "demo")
+    monkeypatch.setattr(stack, "resources", lambda: [access(DEPLOYER), access(ALICE), access(BOB)])
+    for name in "ask", "run":
+        monkeypatch.setattr(stack, name, lambda *arguments: commands.append(arguments))
+    up(plan_of(tmp_path, aks(users=[ALICE])), said.append, yes=False)
+    assert "in the subscription Research" in said[0]
+    assert commands[1:] == [("state", "unprotect", "--yes", f"store-{BOB}"), ("up",)]
 
 
 @pytest.fixture

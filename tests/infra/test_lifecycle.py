@@ -12,10 +12,11 @@ import pytest
 
 from infra import helm
 from infra.doctor import before_creating
-from infra.kube import Access, Kube
+from infra.kube import Access, Kube, reference
 from infra.plan import Chart
 from infra.plan.parts import OWNER_LABEL
 from infra.program.providers import ObjectProvider
+from infra.teardown import KUEUE, Deployment, Options, Outline, teardown
 from tests import servers
 from tests.bed.fixtures import IMAGE, until
 from tests.infra.platforms import EIGHT_GPUS, existing, plan_of
@@ -139,7 +140,10 @@ def test_teardown_names_an_admitted_job_and_stops(life, bed):
 
 
 def test_forced_teardown_leaves_the_cluster_clean_and_the_adapter_whole(life, bed):
-    life.project.run("./teardown.sh", "--force", stdin="yes\n")
+    printed = life.project.run("./teardown.sh", "--force", stdin="yes\n")
+    removed = re.findall(r"tuneyard:\w+ (\S+) deleted", printed)
+    order = ["LocalQueue/ray/team-b", "ClusterQueue/team-b-cq", "ResourceFlavor/a100", "Namespace/ray", "gpu-operator"]
+    assert sorted(order, key=removed.index) == order
     assert bed.kubectl("get", KINDS, "-o", "name") == life.before
     assert not (life.project.folder / ".tuneyard/platform.json").exists()
     life.project.run(sys.executable, "-m", "workloads.llm_training", "verify", "--store", life.document["store"])
@@ -178,7 +182,7 @@ def access(bed, monkeypatch, tmp_path):
 
 def flavor(name):
     metadata = {"name": name, "labels": {OWNER_LABEL: "demo", "name": name}}
-    return {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "ResourceFlavor", "metadata": metadata}
+    return {"apiVersion": KUEUE, "kind": "ResourceFlavor", "metadata": metadata}
 
 
 def props(spec, access):
@@ -222,6 +226,12 @@ def test_object_that_someone_else_made_is_neither_taken_over_nor_removed(bed, ac
     assert bed.get("resourceflavor", "theirs")
 
 
+def test_key_that_leaves_store_env_leaves_the_secret(bed, access):
+    secret = reference("v1", "Secret", "keys", "kube-public")
+    Kube(access).apply(secret | {"stringData": {"KEY": "a", "TOKEN": "b"}})
+    assert Kube(access).apply(secret | {"stringData": {"KEY": "a"}})["data"] == {"KEY": "YQ=="}
+
+
 def test_namespace_with_a_volume_claim_outlives_the_platform(bed, access):
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "work", "labels": {OWNER_LABEL: "demo"}}}
     claim = {
@@ -257,3 +267,11 @@ def test_cluster_that_differs_from_the_file_is_reported_whole_before_anything_is
         "gpu-operator": "already runs as Deployment/gpu-operator/gpu-operator",
         "pool a100": f"node2 has the taint {GPU_TAINT}, which the pool does not list",
     }
+
+
+def test_teardown_does_not_take_kueue_from_under_other_peoples_queues(bed, access, tmp_path):
+    bed.apply({"apiVersion": KUEUE, "kind": "ClusterQueue", "metadata": {"name": "theirs"}, "spec": {}})
+    outline = Outline.of(plan_of(tmp_path, existing()))
+    deployment = Deployment(outline=outline, running=True, access=access, destroy=None, destroy_storage=None)
+    with pytest.raises(InputError, match="would also remove ClusterQueue/theirs"):
+        teardown(deployment, Options(force=True), print, lambda: True)

@@ -1,12 +1,19 @@
 """Storage through teardown, with the real Pulumi. The program is an AKS plan's two guards: one of them is protected
 exactly as Azure's storage resources are, and the store is Azurite. The tests run in order."""
 
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from azure.storage.blob import BlobServiceClient
 
 from tests import servers
+from tests.bed.fixtures import until
 from tests.infra.platforms import aks
 from tests.infra.project import Project
 from workloads.storage.store import open_store
@@ -55,8 +62,15 @@ def test_teardown_asks_and_takes_no_for_an_answer(kept):
     assert kept.guards() == {"cluster": False, "storage": True}
 
 
-def test_teardown_keeps_the_storage_in_the_state(kept):
-    kept.project.infra("teardown", "--yes")
+def test_teardown_that_was_killed_finishes_when_run_again_and_keeps_the_storage(kept):
+    project, locks = kept.project, kept.project.home / "state/.pulumi/locks"
+    command = [sys.executable, "-m", "infra", "teardown", "--yes"]
+    with subprocess.Popen(command, cwd=project.folder, env=project.environ) as first:
+        holder = json.loads(until(lambda: b"".join(map(Path.read_bytes, locks.rglob("*.json"))), every=0.02))["pid"]
+        os.kill(holder, signal.SIGKILL)
+    assert first.returncode == 1
+    assert list(locks.rglob("*.json"))
+    project.infra("teardown", "--yes")
     assert kept.guards() == {"storage": True}
 
 

@@ -71,7 +71,7 @@ def run_mocked(plan, *, preview=False, deployer=DEPLOYER):
     class Recorder(mocks.MockMonitor):
         def RegisterResource(self, request):
             response = super().RegisterResource(request)
-            given = rpc.deserialize_properties(request.object)
+            given = rpc.deserialize_properties(request.object, keep_unknowns=True)
             inputs = {key: rpc.unwrap_rpc_secret(value) for key, value in given.items()}
             secret = {key for key, value in given.items() if rpc.is_rpc_secret(value)}
             run.resources.append(

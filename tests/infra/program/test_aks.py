@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+from pulumi.output import Unknown
 
 from infra.plan import load_plan
 from tests.infra.platforms import A100, ALICE, BOB, EXAMPLES, aks, plan_of
@@ -133,6 +134,7 @@ def test_first_preview_asks_for_no_credentials_of_a_cluster_that_is_not_there(pl
     run = run_mocked(plan, preview=True)
     assert run.calls == ["getClientConfig"]
     assert "ClusterQueue/cluster-queue" in run.of("Object")
+    assert isinstance(run.of("FederatedIdentityCredential")["jobs"].inputs["issuer"], Unknown)
 
 
 def test_kubeconfig_is_secret_wherever_it_goes(run):
