@@ -19,7 +19,7 @@ PULUMI, HELM = "3.272.0", "4.2.0"
 class Release:
     archive: str
     checksums: str
-    programs: list[str]
+    program: str
 
 
 def release(name: str) -> Release:
@@ -28,12 +28,12 @@ def release(name: str) -> Release:
         raise InputError(f"{name} is not on PATH, and Tuneyard installs it only on Linux and macOS. Install it first.")
     if name == "helm":
         archive = f"https://get.helm.sh/helm-v{HELM}-{system}-{'arm64' if arm else 'amd64'}.tar.gz"
-        return Release(archive, f"{archive}.sha256sum", ["helm"])
+        return Release(archive, f"{archive}.sha256sum", "helm")
     folder = f"https://github.com/pulumi/pulumi/releases/download/v{PULUMI}"
     return Release(
         f"{folder}/pulumi-v{PULUMI}-{system}-{'arm64' if arm else 'x64'}.tar.gz",
         f"{folder}/pulumi-{PULUMI}-checksums.txt",
-        ["pulumi-language-python", "pulumi-language-python-exec", "pulumi-resource-pulumi-python", "pulumi"],
+        "pulumi",
     )
 
 
@@ -44,8 +44,8 @@ def install(wanted: Release, folder: Path = Path(sys.executable).parent) -> None
         raise UnavailableError(f"{wanted.archive} does not match its published checksum. Try again.")
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         members = {PurePosixPath(member.name).name: member for member in archive if member.isfile()}
-        # The program that is looked for comes last, and whole, so that an interrupted install is done again.
-        for program in wanted.programs:
+        # Of Pulumi's plugins only Python's are needed. The program comes last, so that a cut install is done again.
+        for program in [*(name for name in members if "python" in name), wanted.program]:
             partial = folder / f".{program}.partial"
             partial.write_bytes((archive.extractfile(members[program]) or io.BytesIO()).read())
             partial.chmod(0o755)

@@ -98,7 +98,7 @@ def published(tmp_path):
         archive.addfile(member, io.BytesIO(script))
     (folder / "sums").write_text(f"{hashlib.sha256((folder / 'helm.tar.gz').read_bytes()).hexdigest()}  helm.tar.gz\n")
     with served(folder) as address:
-        yield tools.Release(f"{address}/helm.tar.gz", f"{address}/sums", ["helm"])
+        yield tools.Release(f"{address}/helm.tar.gz", f"{address}/sums", "helm")
 
 
 def test_missing_program_is_installed_from_its_release(tmp_path, published):
