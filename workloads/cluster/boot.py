@@ -24,6 +24,7 @@ from pathlib import Path
 
 ROOT = Path("/tuneyard")
 PYTHON = ROOT / "env/bin/python"
+CONTAINER_LOG = Path("/proc/1/fd/1")
 TASK = "task.json"
 DEADLINE = "TUNEYARD_DEADLINE"
 LAST_WORDS = "Not retried: "
@@ -107,7 +108,7 @@ def _echo(process: subprocess.Popen[bytes]) -> None:
     for line in process.stdout or ():
         sys.stdout.buffer.write(line)
         sys.stdout.flush()
-        with contextlib.suppress(OSError), Path("/proc/1/fd/1").open("ab") as container_log:
+        with contextlib.suppress(OSError), CONTAINER_LOG.open("ab") as container_log:
             container_log.write(line)
 
 

@@ -152,6 +152,8 @@ def test_a_preemption_a_lost_worker_and_a_lost_head_end_in_the_weights_of_an_unb
     assert re.match(
         r"broken preempted by team-b, will resume at step \d+; waiting", bed.cli("status", "broken", **laptop).stdout
     )
+    listed = bed.cli("list", **laptop).stdout
+    assert re.search(r"^team-a +4 +4 +0 +0 +1\b.*^team-b +4 +4 +0 +0 +0\b", listed, re.MULTILINE | re.DOTALL), listed
     preempted_at = checkpoints.newest_manifest(run).step
     for name in ("reclaims", "own-share"):
         launcher.cancel(name)

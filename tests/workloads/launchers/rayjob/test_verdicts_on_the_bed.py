@@ -14,9 +14,11 @@ from tests.bed import platform as platforms
 from tests.bed.fixtures import IMAGE, until
 from tests.bed.platform import manifest
 from tests.workloads.launchers.rayjob.tasks import MISSING_IMAGE, says, task
+from workloads.client.submission import fitted
 from workloads.cluster import access, api
 from workloads.cluster.api import Api
 from workloads.errors import InputError
+from workloads.job import Job
 from workloads.launchers.rayjob import RayJobLauncher
 from workloads.launchers.rayjob.manifests import QUEUE_LABEL
 from workloads.launchers.task import State
@@ -116,6 +118,13 @@ def test_nine_gpus_are_refused_at_submit_and_never_start_if_forced_in(bed, launc
     status = says(launcher, "nine", "never")
     assert status.verdict.startswith(never)
     assert (status.state, status.stuck) == (State.QUEUED, True)
+
+
+def test_the_default_workers_fit_the_teams_own_share_and_a_chosen_number_stands(bed, launcher):
+    hand_made_queue(bed, "two", {"cpu": "90", "memory": "1Ti", GPU: "2"})
+    assert fitted(Job(queue="two"), launcher).workers == 2
+    assert fitted(Job(queue="team-a"), launcher).workers == 4
+    assert fitted(Job(queue="two", workers=4), launcher).workers == 4
 
 
 def test_a_quota_that_leaves_out_the_submitter_or_a_resource_can_never_start(bed, launcher):
