@@ -93,7 +93,10 @@ class Client:
 
     def run(self, name: str | None = None) -> Run:
         """The run of that name; by default the job's own, or else the newest."""
-        name, names = name or self.job.name, self._names()
+        name = name or self.job.name
+        if name and self.job.target != "local" and self._launcher.status(name):  # spares judging every other job
+            return self._run(name)
+        names = self._names()
         if not names:
             raise InputError(f"there is no job in {self._store_url}. Submit one, or name another store with --store.")
         if name is None:

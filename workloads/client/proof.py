@@ -30,6 +30,7 @@ def smoke(job: Job, launcher: Launcher, on_status: Callable[[Status], None]) -> 
         task,
         command=("python", "-m", "workloads.smoke", PLACEMENT_FILE),
         files={PLACEMENT_FILE: task.placement.model_dump_json(include=set(Placement.model_fields)).encode()},
+        secrets={name: value for name, value in task.secrets.items() if name != "HF_TOKEN"},
     )
     for warning in launcher.check(task):
         log.warning(warning)

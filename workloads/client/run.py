@@ -109,7 +109,7 @@ class Run:
         self._launcher.delete(self.name)
 
     def _confirmed(self, status: Status) -> Status:
-        if status.state is State.FAILED:
+        if status.state is State.FAILED and (task := self._launcher.status(self.name)) and task.state is State.FAILED:
             with contextlib.suppress(TuneyardError):  # the cause should outlive the cluster's objects, if it may
                 self._record_end()
         try:

@@ -91,8 +91,9 @@ def lay_out(placement: Placement, site: Site) -> Layout:
         )
 
     if placement.workers == 0:
-        # One GPU's share and no more, or the last GPU of a quota could not be used.
-        return Layout(training(1, 1, share), beside(submitter_size), (), pool)
+        # With a GPU it takes that GPU's share and no more, or the last GPU of a quota could not be used.
+        size = share if accelerator.resource else share.at_least(head_size)
+        return Layout(training(1, 1, size), beside(submitter_size), (), pool)
     full, rest = divmod(placement.workers, per_node)
     groups = [training(count, each, share * each) for count, each in [(full, per_node), (1, rest)] if count and each]
     return Layout(beside(head_size), beside(submitter_size), tuple(groups), pool)

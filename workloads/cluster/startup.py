@@ -7,7 +7,6 @@ from queues.accelerators import CARD_RESOURCES
 from queues.resources import in_words, quantity
 from queues.verdicts import condition
 from workloads.cluster.api import Object
-from workloads.cluster.boot import WORKING_IMAGE
 from workloads.cluster.pods import PREPARE
 
 # The kubelet has by then tried three times, and pip tries each download nine times.
@@ -85,8 +84,8 @@ def _container_fault(pod: Object, status: Object, events: Sequence[Object]) -> H
         user = pod["spec"].get("securityContext", {}).get("runAsUser", "that the cluster assigned")
         return Holdup(
             f"the image {image} has no python and ray that user id {user} can run ({said.rpartition('exec: ')[2]}). "
-            "Stock Ray images keep them in a home folder that only id 1000 may enter: set run_as_user to 1000, or use "
-            f"an image made for any id, such as quay.io/modh/ray. With id 1000, {WORKING_IMAGE} works",
+            "Stock Ray images work only for id 1000. Set run_as_user to that, or use an image made for any id, such "
+            "as quay.io/modh/ray:2.53.0-py312-cu128 with ray_version 2.53.0",
             hopeless=hopeless,
         )
     return Holdup(said if status["name"] == PREPARE else f"its {role} stopped: {said}", hopeless=hopeless)

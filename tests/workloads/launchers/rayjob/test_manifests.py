@@ -92,6 +92,11 @@ def test_a_head_that_trains_has_the_gpu_and_its_node():
     assert (gpus(head), head["nodeSelector"], gpus(submitter)) == (1, {"pool": "a100"}, 0)
 
 
+def test_a_head_that_trains_on_the_processor_is_no_smaller_than_one_that_does_not():
+    head, _ = pods(workers=0, accelerator="none")
+    assert (head["nodeSelector"], head["containers"][0]["resources"]["limits"]["memory"]) == ({"pool": "heads"}, "6Gi")
+
+
 def test_without_a_record_pods_fit_the_smallest_gpu_node_and_its_labels_name_the_card():
     def node(cpu, memory, count, **labels):
         return {"metadata": {"labels": labels}, "status": {"allocatable": {"cpu": cpu, "memory": memory, GPU: count}}}

@@ -234,7 +234,7 @@ def test_pods_that_could_never_run_ray_end_the_job_with_the_cause(bed, launcher)
     launcher.start(task("other-ray", ray_version="2.54.0", **alone))
     launcher.start(task("no-wheel", install=True, requirements=["absent==1"], wheels="/tmp", **alone))
 
-    assert "ai-runtime/ray" in says(launcher, "no-ray", "has no python and ray that user id 1000680000").verdict
+    assert "quay.io/modh/ray:" in says(launcher, "no-ray", "has no python and ray that user id 1000680000").verdict
     says(launcher, "other-ray", "the image has Ray 2.55.1, and the job says 2.54.0")
     says(launcher, "no-wheel", "No matching distribution found for absent==1")
     until(lambda: all(launcher.status(name).state is State.FAILED for name in ("no-ray", "other-ray", "no-wheel")), 180)
