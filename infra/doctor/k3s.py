@@ -46,10 +46,10 @@ def check_k3s(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding
     with ThreadPoolExecutor(16) as threads:
         looks = list(threads.map(look, hosts.nodes, members(plan)))
     yield from (finding for finding in looks if isinstance(finding, Finding))
-    yield from judge(plan, [seen for seen in looks if isinstance(seen, Seen)], live=running is not None)
+    yield from _judge(plan, [seen for seen in looks if isinstance(seen, Seen)], live=running is not None)
 
 
-def judge(plan: Plan, hosts_seen: list[Seen], live: bool = False) -> Iterator[Finding]:
+def _judge(plan: Plan, hosts_seen: list[Seen], live: bool) -> Iterator[Finding]:
     hosts: Hosts = plan.site.cluster
     gpu_operator = plan.platform.addons.gpu_operator.state == "install"
     for seen in hosts_seen:
@@ -60,7 +60,7 @@ def judge(plan: Plan, hosts_seen: list[Seen], live: bool = False) -> Iterator[Fi
         faults = [
             *_system(seen),
             *_installed(seen, live),
-            *_network(seen, len(hosts.nodes)),
+            *_network(seen),
             *_shape(seen),
             *(_driver(seen, hosts.settings.host_driver) if gpu_operator and _uses_gpus(seen) else []),
         ]
@@ -122,7 +122,7 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
-def _network(seen: Seen, hosts: int) -> Iterator[Fault]:
+def _network(seen: Seen) -> Iterator[Fault]:
     facts, member, peer = seen.facts, seen.member, seen.addresses.peer
     network = member.network
     if network.wireguard and not facts.wireguard:
@@ -133,7 +133,7 @@ def _network(seen: Seen, hosts: int) -> Iterator[Fault]:
         yield "has no default route, which K3s needs even offline", "Add one, if need be through a dummy interface."
     own = [IPv4Interface(line.split()[0]) for line in facts.addresses]
     listed = ", ".join(str(each.ip) for each in own if not each.ip.is_loopback)
-    if peer is None and hosts > 1:
+    if peer is None and not network.one_host:
         yield "is reached through loopback, which the other hosts cannot use", f"Give it a private_address: {listed}."
     elif peer and not seen.addresses.interface and (member.private_address or not network.wireguard):
         yield f"does not have the address {peer}", f"Set its private_address to one of: {listed}."
@@ -159,7 +159,7 @@ def _shape(seen: Seen) -> Iterator[Fault]:
         f"{facts.cpus} CPUs, not {shape.cpus}": facts.cpus < shape.cpus,
         # The kernel keeps a part of what is installed, and pod sizes allow for this much.
         f"{memory:.1f} GiB of memory, not {shape.memory:g}": memory < shape.memory * 0.925,
-        f"{facts.gpus} GPUs, not {shape.gpus}": shape.gpus and facts.gpus != shape.gpus,
+        f"{_gpus(facts.gpus)}, not {shape.gpus}": shape.gpus and facts.gpus != shape.gpus,
     }
     for card in facts.described_cards() if shape.gpu and shape.gpu_memory else []:
         differences[f"a GPU called {card.name}, not {shape.gpu}"] = _plain(str(shape.gpu)) not in _plain(card.name)
@@ -197,6 +197,14 @@ def _uses_gpus(seen: Seen) -> bool:
 
 
 def _summary(seen: Seen) -> str:
-    facts = seen.facts
-    gpus = f"{facts.gpus} GPUs" + (", which the file leaves unused" if facts.gpus and not _uses_gpus(seen) else "")
-    return f"{facts.system}, {facts.cpus} CPUs, {facts.memory_kib / GIB:.1f} GiB, {gpus}"
+    facts, shape = seen.facts, seen.node.shape
+    text = f"{facts.system}, {facts.cpus} CPUs, {facts.memory_kib / GIB:.1f} GiB, {_gpus(facts.gpus)}"
+    if facts.gpus and not _uses_gpus(seen):
+        text += ", which the file leaves unused"
+    if shape and (facts.cpus > shape.cpus or facts.memory_kib / GIB > shape.memory * 1.05):
+        text += f". Jobs get only the file's {shape.cpus} CPUs and {shape.memory:g} GiB"
+    return text
+
+
+def _gpus(count: int) -> str:
+    return "1 GPU" if count == 1 else f"{count} GPUs"

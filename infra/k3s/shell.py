@@ -114,6 +114,8 @@ class Login:
                 f"Run `{by_hand}` once and compare the fingerprint, or give its host_key in the file.",
             )
         if "Permission denied" in complaint or "authentication failures" in complaint:
+            if self.key_file and not Path(self.key_file).is_file():
+                return HostError(self.name, f"there is no {self.key_file} to sign in with", "Correct cluster.ssh_key.")
             return HostError(
                 self.name,
                 f"it refuses the login ({last})",

@@ -43,6 +43,7 @@ class Node:
 class Network:
     wireguard: bool
     pods: IPv4Network
+    one_host: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,7 @@ def plan_k3s(platform: Platform, k3s: K3s) -> Site:
     server, sizes = nodes[0], Counter(node.pool for node in nodes)
     pools = [(pool, pool.shape) for pool in platform.pools if pool.shape and sizes[pool.name]]
     folder = None if platform.store else str(PurePosixPath(k3s.store_folder, platform.name))
-    network = Network(k3s.network == "wireguard", k3s.pod_network)
+    network = Network(k3s.network == "wireguard", k3s.pod_network, one_host=len(nodes) == 1)
     the_server = {"name": platform.name, "the server (the first of cluster.hosts)": server.name}
     return Site(
         cluster=Hosts(settings=k3s, network=network, nodes=nodes, store_folder=folder),
@@ -109,7 +110,7 @@ def config(name: str, network: Network, own: Addresses, server: Addresses | None
     settings: dict[str, Any] = {"node-name": name}
     if own.interface:
         settings |= {"node-ip": own.peer, "flannel-iface": own.interface}
-    elif own.peer:
+    elif own.peer and not network.one_host:  # pods then reach the API at that address, which a firewall may forbid
         settings |= {"node-external-ip": own.peer}
     if server:
         return settings | {"server": f"https://{server.peer}:{API_PORT}"}
