@@ -10,8 +10,9 @@ import webencodings
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.constructor import DuplicateKeyError, RoundTripConstructor
+from ruamel.yaml.constructor import ConstructorError, DuplicateKeyError, RoundTripConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import Node
 
 from workloads.errors import InputError, did_you_mean
 
@@ -28,9 +29,16 @@ class Strict(BaseModel):
 class _AsTyped(RoundTripConstructor):
     """Leaves numbers, dates and booleans as text, for the model to convert: `revision: 0123456` keeps its zero."""
 
+    def text(self, node: Node) -> str:
+        # JSON is YAML too, and escapes an emoji as two halves, which YAML does not join.
+        try:
+            return str(self.construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+        except UnicodeDecodeError:
+            raise ConstructorError(problem="an escape is half of a character", problem_mark=node.start_mark) from None
 
-for _tag in ("int", "float", "bool", "timestamp"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+
+for _tag in ("str", "int", "float", "bool", "timestamp", "value"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsTyped.text)
 
 
 def load(path: Path, model: type[Model]) -> Model:
@@ -92,7 +100,8 @@ def line_of(document: Any, location: Location) -> str:
     for part in location:
         marks = getattr(getattr(document, "lc", None), "data", None) or {}
         if part in marks:
-            line, document = marks[part][0], document[part]
+            line = marks[part][0]
+            document = document.get(part) if isinstance(document, dict) else document[part]  # an empty key is gone
     return "" if line is None else f"line {line + 1}: "
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from workloads.errors import InputError
@@ -46,9 +48,23 @@ def test_a_file_reads_the_same_however_it_was_saved(loaded, content):
     assert loaded(content) == Settings(revision="café", learning_rate=0.001, prompt="two\nlines\n", pools=pools)
 
 
-@pytest.mark.parametrize("typed", ["0123456", "1e5", "1.10", "no", "true", "2024-01-02", "0x1F"])
+@pytest.mark.parametrize("typed", ["0123456", "1e5", "1.10", "no", "true", "2024-01-02", "0x1F", "="])
 def test_text_is_never_retyped(loaded, typed):
     assert loaded(f"revision: {typed}").revision == typed
+
+
+def test_json_with_an_escaped_emoji_is_read(loaded):
+    assert loaded(json.dumps({"prompt": "hi 😀"})).prompt == "hi 😀"
+
+
+def test_folded_text_is_plain_text(loaded):
+    assert loaded("prompt: >-\n  one\n  line\n").prompt == "one line"
+
+
+def test_a_required_key_with_no_value_is_missing(tmp_path):
+    (tmp_path / "pool.yaml").write_text("gpus: 2\nname:\n")
+    with pytest.raises(InputError, match='line 2: "name" is missing'):
+        load(tmp_path / "pool.yaml", Pool)
 
 
 def test_an_empty_file_gives_the_defaults(loaded):
@@ -75,6 +91,7 @@ def test_an_empty_file_gives_the_defaults(loaded):
         ("spot: yes\n---\nspot: no", "Keep one document"),
         ("```yaml\nspot: yes\n```", "Remove the ``` lines"),
         ("spot:\u00a0yes\nrevision: main", "no-break spaces"),
+        ('prompt: "\\ud83d"', "line 1: not valid YAML (an escape is half of a character)"),
         ("spot=yes", 'should hold lines of "key: value"'),
         ("spot: yes\nrevision: café".encode("cp1252"), "line 2: not UTF-8"),
         ("spot: \0", "not valid YAML"),
