@@ -121,6 +121,8 @@ def _pod(image: str, server_labels: dict[str, str]) -> dict[str, Any]:
         "nodeSelector": server_labels,
         # When the server runs short, a job must go before the store that holds its checkpoints.
         "priorityClassName": "system-cluster-critical",
+        # It waits up to 30 s for idle connections before it closes its files.
+        "terminationGracePeriodSeconds": 60,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "initContainers": [own_folder],

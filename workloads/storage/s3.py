@@ -1,5 +1,6 @@
 """S3, and stores that speak its protocol."""
 
+import os
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
@@ -31,6 +32,11 @@ def backend(url: str, environ: Mapping[str, str]) -> Backend:
         }.items():
             settings[name] = next(filter(None, map(environ.get, variables)), settings.get(name))
         given: dict[str, Any] = {name: value for name, value in settings.items() if value}
+        # obstore also reads this process's own variables, which must not prevail over those of `environ`.
+        if "endpoint" in given:
+            given["aws_endpoint_url_s3"] = given["endpoint"]
+        if all(keys.values()) and os.environ.get("AWS_SESSION_TOKEN"):
+            given.setdefault("session_token", "")
         return S3Store(parts["bucket"], **given, **http_options(given.get("endpoint", "")))
 
     return Backend(connect, parts["prefix"] or "", FIX)
