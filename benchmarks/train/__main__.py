@@ -134,6 +134,7 @@ def _race(trainers: list[str], trial: Trial, cache: Path) -> dict[str, list[Repo
                         processes[trainer] = _start(trainer, trial, Path(work, log.stem), _python(trainer, cache), log)
                     if line := next(processes[trainer].stdout or iter(()), None):
                         results[trainer].append(json.loads(line))
+                        print(trainer, line, end="", file=sys.stderr)
                     else:
                         print(f"{trainer} failed: see {log}")
                         del results[trainer]

@@ -1,5 +1,6 @@
 """The fast computation replayed as CUDA graphs. A pass is thousands of small kernels, and the card outruns Python."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -68,7 +69,8 @@ class Recorder:
     def rehearsing(self) -> Iterator[None]:
         """For a pass before its capture. Libraries set themselves up in it, and what cannot be captured fails early."""
         self._stream.wait_stream(torch.cuda.current_stream())
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(self._stream):
                 yield
@@ -78,12 +80,18 @@ class Recorder:
 
     def __call__(self, compute: Pass) -> Pass:
         graph = torch.cuda.CUDAGraph()
-        # The outer stream is restored even if capture fails. NCCL's watchdog thread may go on calling CUDA meanwhile.
-        with (
-            torch.cuda.stream(self._stream),
-            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-        ):
-            result = compute()
+        try:
+            # The outer block restores the stream if capture fails. NCCL's watchdog thread may call CUDA meanwhile.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                result = compute()
+        except Exception:
+            # The generator would go on believing that it is being captured, and refuse to draw.
+            generator = torch.cuda.default_generators[self._stream.device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
 
         def replay() -> Tensor:
             graph.replay()

@@ -9,19 +9,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
+
+from workloads.training import adapters
 
 Replacement = tuple[dict[str, Any], str, Any]
 """A namespace, a name in it, and what stands in for that."""
 
 
 def replacements(model: nn.Module) -> list[Replacement]:
-    found: list[Replacement] = []
+    forwards = {module: forward for module in model.modules() if (forward := _leaner_forward(module))}
     for module in model.modules():
-        if forward := _leaner_forward(module):
-            found.append((vars(module), "forward", partial(forward, module)))
+        projections: list[Any] = [getattr(module, name, None) for name in ("q_proj", "k_proj", "v_proj")]
+        if all(map(adapters.is_plain_lora, projections)):
+            forwards |= dict.fromkeys(projections, adapters.Siblings(projections).forward)
+    found: list[Replacement] = [(vars(m), "forward", partial(forward, m)) for m, forward in forwards.items()]
     family = vars(sys.modules[type(model).__module__])
     if all(_same_code(family.get(name), getattr(llama, name)) for name in ("rotate_half", "apply_rotary_pos_emb")):
         found.append((family, "apply_rotary_pos_emb", _rotate))
@@ -45,8 +48,8 @@ def replaced(replacements: list[Replacement]) -> Iterator[None]:
 
 
 def _leaner_forward(module: Any) -> Callable[..., Tensor] | None:
-    if type(module) is lora.Linear and type(module.base_layer) is nn.Linear:
-        return _adapted_linear
+    if adapters.is_plain_lora(module):
+        return adapters.alone
     if _same_code(type(module).forward, llama.LlamaRMSNorm.forward):
         return _norm
     if _same_code(type(module).forward, llama.LlamaMLP.forward) and "SiLU" in type(module.act_fn).__name__:
@@ -117,7 +120,7 @@ class _Rotation(torch.autograd.Function):
 
 
 def _gated_mlp(module: Any, x: Tensor) -> Tensor:
-    return module.down_proj(_Gate.apply(module.gate_proj(x), module.up_proj(x)))
+    return module.down_proj(_Gate.apply(*adapters.project([module.gate_proj, module.up_proj], x)))
 
 
 class _Gate(torch.autograd.Function):
@@ -132,42 +135,3 @@ class _Gate(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(gradient * up, gate), F.silu(gate).mul_(gradient)
-
-
-def _adapted_linear(module: Any, x: Tensor) -> Tensor:
-    base, dropout = module.base_layer, module.lora_dropout["default"]
-    rows = x.flatten(0, -2)
-    dropped = dropout(rows) if dropout.training and isinstance(dropout, nn.Dropout) else None
-    a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
-    output = _AdaptedLinear.apply(rows, dropped, a, b, base.weight, base.bias, module.scaling["default"])
-    return output.unflatten(0, x.shape[:-1])
-
-
-class _AdaptedLinear(torch.autograd.Function):
-    """A frozen linear layer and its adapter. Sums and the scale happen inside the multiplies."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, a: Tensor, b: Tensor, w: Tensor, bias: Tensor | None, scale: float
-    ) -> Tensor:
-        source = x if dropped is None else dropped
-        low = _scaled_product(source, a.T, scale)
-        ctx.save_for_backward(source, low, a, b, w)
-        ctx.scale = scale
-        return F.linear(low, b, bias).addmm_(x, w.T)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        source, low, a, b, w = ctx.saved_tensors
-        d_low = _scaled_product(gradient, b, ctx.scale)
-        d_a, d_b = d_low.T @ source, gradient.T @ low
-        d_x = d_dropped = None
-        if ctx.needs_input_grad[1]:
-            d_x, d_dropped = gradient @ w, d_low @ a
-        elif ctx.needs_input_grad[0]:
-            d_x = (d_low @ a).addmm_(gradient, w)
-        return d_x, d_dropped, d_a, d_b, None, None, None
-
-
-def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
-    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
