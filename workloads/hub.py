@@ -76,6 +76,24 @@ def tensor_shapes(model: str, revision: str | None) -> dict[str, tuple[int, ...]
     return {name: tuple(tensor.shape) for header in headers for name, tensor in header.tensors.items()}
 
 
+def fingerprint(model: str) -> str | None:
+    """Tells one folder's weights from another's, as a commit does on the hub. It samples them: they may be 100 GB."""
+    if not is_folder(model):
+        return None
+    folder, digest = Path(model).expanduser(), hashlib.sha256()
+    for path in _weights_in(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(256):
+                file.seek(size * sample // 256)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+
+
 def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
     from safetensors import SafetensorError, safe_open
 
@@ -92,7 +110,7 @@ def _checked_folder(model: str, weights: bool) -> Path:
         raise InputError(f"model: there is no folder {folder}. Give a folder, or a Hugging Face name: OWNER/MODEL.")
     if not (folder / "config.json").exists():
         raise InputError(f"model: {folder} has no config.json. Give a folder that save_pretrained wrote.")
-    if weights and not [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]:
+    if weights and not _weights_in(folder):
         raise InputError(f"model: {folder} has no weights. Copy its .safetensors files there too.")
     return folder.resolve()
 

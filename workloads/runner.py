@@ -10,6 +10,7 @@ import platform
 import sys
 import tempfile
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 
 from workloads import hub, verify, workers
@@ -35,20 +36,23 @@ LOSSES_AT_ONE_STEP = 3
 
 def main(path: str) -> int:
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
-    job = Job.thaw(FrozenJob.model_validate_json(Path(path).read_bytes()).settings)
+    frozen = FrozenJob.model_validate_json(Path(path).read_bytes())
+    job = Job.thaw(frozen.settings)
     attempt = None
     try:
         run = _folder_of(job)
+        result, losses = ResultFolder(run.store, run.name), Counter[int | None]()
+        if (manifest := result.manifest()) and manifest.submitted != frozen.submitted:  # finished while this queued
+            raise result.taken()
         heartbeat = run.heartbeat()
         if heartbeat and heartbeat.state == "succeeded":  # restarted just after its end; a rollback since must stand
             return 0
-        result, losses = ResultFolder(run.store, run.name), Counter[int | None]()
         attempt = run.claim()
         while result.manifest() is None:
             with Journal(run, attempt) as journal:
                 journal.phase("lost a worker; starting again from the last checkpoint" if losses else "starting")
             try:
-                workers.run(functools.partial(_work, job, attempt), job)
+                workers.run(functools.partial(_work, job, frozen.submitted, attempt), job)
                 break
             except workers.WorkerLostError:
                 step = (run.heartbeat() or Heartbeat()).checkpoint_step
@@ -63,7 +67,7 @@ def main(path: str) -> int:
     return 0
 
 
-def _work(job: Job, attempt: str) -> None:
+def _work(job: Job, submitted: datetime, attempt: str) -> None:
     """One worker's part. Rank 0 also keeps the journal, and stores and verifies the result."""
     from workloads.training import device
 
@@ -80,7 +84,12 @@ def _work(job: Job, attempt: str) -> None:
         from workloads.training.lora import train
 
         kept = checkpoints.StoredCheckpoints(
-            run, attempt, job.identity(data.digest), scratch, note=reporter.note, saved=reporter.checkpointed
+            run,
+            attempt,
+            job.identity(data.digest, hub.fingerprint(job.model)),
+            scratch,
+            note=reporter.note,
+            saved=reporter.checkpointed,
         )
         stack.callback(kept.finish)
         outcome = train(job, model.folder, data, scratch / "adapter", kept, reporter)
@@ -89,7 +98,7 @@ def _work(job: Job, attempt: str) -> None:
         reporter.phase("uploading and verifying")
         run.confirm(attempt)
         result = ResultFolder(run.store, run.name)
-        manifest = _manifest(job, model, data, outcome, result.upload(scratch / "adapter"))
+        manifest = _manifest(job, submitted, model, data, outcome, result.upload(scratch / "adapter"))
         run.store.write(run.key(HELD_OUT), deep.pack(data.held_out))
         verified = verify.read_back(run.store, result.prefix, manifest, scratch / "read back")
         reporter.note(str(deep.reproduce_loss(verified, manifest, scratch / "read back", data.held_out)))
@@ -112,13 +121,14 @@ def _publish(run: RunFolder, result: ResultFolder, journal: Journal) -> None:
         raise JobError("the workers ended without leaving an adapter")
     loss = manifest.results.eval_loss
     journal.record(f"held-out loss {loss.before:.4f} before, {loss.after:.4f} after")
-    checkpoints.remove_all(run)
+    if not loss.is_worse:
+        result.point_latest()
+    checkpoints.discard(run)
     if loss.is_worse:
         raise JobError(
             f"the held-out loss rose from {loss.before:.4f} to {loss.after:.4f}, so latest.txt has not moved. The "
             f"adapter is kept at {result.url}. Try a lower --learning-rate or fewer --epochs, under another --name."
         )
-    result.point_latest()
     journal.end()
 
 
@@ -141,7 +151,9 @@ def _folder_of(job: Job) -> RunFolder:
     return RunFolder(open_store(job.store), job.name)
 
 
-def _manifest(job: Job, model: hub.Model, data: Dataset, outcome: Outcome, files: Files) -> Manifest:
+def _manifest(
+    job: Job, submitted: datetime, model: hub.Model, data: Dataset, outcome: Outcome, files: Files
+) -> Manifest:
     libraries = {"python": platform.python_version()}
     for name in LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -149,9 +161,10 @@ def _manifest(job: Job, model: hub.Model, data: Dataset, outcome: Outcome, files
     loss = EvalLoss(before=outcome.loss_before, after=outcome.loss_after)
     return Manifest(
         name=str(job.name),
+        submitted=submitted,
         base=BaseModelRecord(model=job.model, revision=model.revision, layers=outcome.layers),
         data=DataRecord(sha256=data.digest, counts=data.counts),
-        settings=job.model_dump(mode="json"),
+        settings=job.model_dump(mode="json", exclude={"env"}),  # a result is there to be shared
         libraries=libraries,
         results=Figures(eval_loss=loss, **dataclasses.asdict(outcome)),
         files=files,

@@ -155,6 +155,7 @@ def _local_ray(workers: int) -> Iterator[None]:
         RAY_AUTH_MODE="token",  # one listener binds every interface all the same
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_DEDUP_LOGS_SKIP_REGEX="State API may be temporarily unavailable",  # that is the dashboard, which is off
+        RAY_worker_niceness="0",  # training is what the user is waiting for
         RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",
     )
     import ray

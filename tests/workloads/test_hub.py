@@ -93,3 +93,11 @@ def test_a_folder_is_checked_for_what_it_lacks(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(InputError, match="no weights"):
         hub.fetch(str(tmp_path), None, weights=True)
+
+
+def test_other_weights_in_the_same_folder_have_another_fingerprint(tmp_path):
+    found = set()
+    for content in (b"1", b"2", b"1"):
+        (tmp_path / "model.safetensors").write_bytes(b"header" * 1000 + content * (2 << 20))
+        found.add(hub.fingerprint(str(tmp_path)))
+    assert len(found) == 2

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from safetensors.torch import load, save
 from tests.proxy import azurite_behind
 from workloads import runner
 from workloads.client import Client
-from workloads.errors import JobError
+from workloads.errors import InputError, JobError, UnavailableError
 from workloads.job import Job
 from workloads.storage import store as stores
 from workloads.storage.results import LATEST, ResultFolder
@@ -173,3 +174,33 @@ def test_an_unforeseen_error_leaves_its_traceback_in_the_stored_log(folder_place
     run = client_of(folder_place).run()
     assert run.status().verdict == "ZeroDivisionError: division by zero"
     assert any("Traceback" in line for line in run.logs())
+
+
+def test_a_job_whose_name_finished_while_it_queued_publishes_nothing(folder_place, frozen, tmp_path):
+    queued = Path(frozen(folder_place, "twin", lora_rank=4)).rename(tmp_path / "queued.json")
+    assert runner.main(frozen(folder_place, "twin")) == 0
+    ResultFolder(open_store(*folder_place), "old").point_latest()
+    assert runner.main(str(queued)) == 2
+    assert client_of(folder_place).latest() == "old"
+
+
+def test_a_job_stopped_just_short_of_publishing_is_finished_by_promote(folder_place, frozen, monkeypatch, caplog):
+    def unreachable(_):
+        raise UnavailableError("the store went away")
+
+    with monkeypatch.context() as broken:
+        broken.setattr(ResultFolder, "point_latest", unreachable)
+        assert runner.main(frozen(folder_place, "short", env={"PGHOST": "private"})) == os.EX_TEMPFAIL
+    client, store = client_of(folder_place), open_store(*folder_place)
+    assert "`promote short` publishes it" in client.run().status().verdict
+    client.promote("short")
+    assert (client.run().status().state, store.list("runs/short/checkpoints")) == ("succeeded", {})
+    assert b"private" not in store.read("lora/short/manifest.json")
+
+    with pytest.raises(InputError, match="name is empty"):
+        client.promote("")
+    store.write(LATEST, b"/where/it/was/lora/short")
+    assert client.verify().adapter == store.url_of("lora/short") and "run: promote short" in caplog.text
+    store.write("runs/short/status.json", b"")
+    store.write("runs/other/job.json", b"")
+    assert {status.name: status.state for status in client.statuses()} == {"short": "succeeded", "other": "failed"}

@@ -20,7 +20,7 @@ from workloads.job import Job, layers
 from workloads.launchers.local import LocalLauncher
 from workloads.launchers.task import Launcher, State
 from workloads.storage.folder import NotMountedError
-from workloads.storage.results import ADAPTERS, latest_name
+from workloads.storage.results import ADAPTERS, ResultFolder, latest_name, latest_url
 from workloads.storage.runs import RunFolder, run_names
 from workloads.storage.store import Store, open_store
 from workloads.verify import Verified, verify_stored
@@ -45,11 +45,13 @@ class Client:
     machine stops when this process ends.
     """
 
-    def __init__(self, job: Job | Mapping[str, Any] | None = None, *, file: Path | None = None, attached: bool = False):
-        flags = job.model_dump(exclude_unset=True) if isinstance(job, Job) else job or {}
+    def __init__(
+        self, job: Job | Mapping[str, Any] | None = None, *, file: Path | str | None = None, attached: bool = False
+    ) -> None:
+        flags = job.model_dump(exclude_unset=True, exclude_none=True) if isinstance(job, Job) else job or {}
         self._record = record.load()
         self._attached = attached
-        self.job = layers.resolve(flags, file, os.environ, self._record)
+        self.job = layers.resolve(flags, Path(file) if file else None, os.environ, self._record)
 
     @property
     def where(self) -> str:
@@ -93,6 +95,7 @@ class Client:
 
     def run(self, name: str | None = None) -> Run:
         """The run of that name; by default the job's own, or else the newest."""
+        _refuse_empty(name)
         name = name or self.job.name
         if name and self.job.target != "local" and self._launcher.status(name):  # spares judging every other job
             return self._run(name)
@@ -122,11 +125,12 @@ class Client:
         """The name that latest.txt points at."""
         return latest_name(self._store) if self._readable_store else None
 
-    def verify(self, adapter: str | None = None, *, model: str | None = None, deep: bool = False) -> Verified:
+    def verify(self, adapter: Path | str | None = None, *, model: str | None = None, deep: bool = False) -> Verified:
         """Verifies a stored result by name (by default the latest), or any PEFT adapter by folder or URL."""
-        adapter = adapter or latest_name(self._store)
-        if adapter is None:
-            raise InputError(f"{self._store.url} has no latest adapter yet. Give a name, a folder or another --store.")
+        _refuse_empty(adapter)
+        adapter = str(adapter.absolute()) if isinstance(adapter, Path) else adapter or self._latest_to_verify()
+        if Path(adapter).is_file():
+            raise InputError(f"{adapter} is a file. Give the adapter's folder.")
         if "/" in adapter or (Path(adapter).is_dir() and adapter not in self._store.folders(ADAPTERS)):
             return verify_stored(open_store(adapter, self._launcher.store_access()), "", model=model, deep=deep)
         return self._result_run(adapter).verify(model=model, deep=deep)
@@ -174,6 +178,21 @@ class Client:
             return Run(RunFolder(self._store, name), self._launcher)
         return UnseenRun(name, self._launcher, self._store_url)
 
+    def _latest_to_verify(self) -> str:
+        url, name = latest_url(self._store), latest_name(self._store)
+        if name is None:
+            raise InputError(f"{self._store.url} has no latest adapter yet. Give a name, a folder or another --store.")
+        # A volume has one name in pods, and may have another here.
+        if url != ResultFolder(self._store, name).url and not url.startswith("pvc://"):
+            log.warning("latest.txt names %s, which is not in this store. To mend that, run: promote %s", url, name)
+        return name
+
     def _result_run(self, name: str) -> Run:
         """Another trainer's adapter in lora/ has no run, and can be verified and promoted all the same."""
         return self._run(name) if name in self._store.folders(ADAPTERS) else self.run(name)
+
+
+def _refuse_empty(name: Path | str | None) -> None:
+    """An unset shell variable must not mean the newest job."""
+    if name == "":
+        raise InputError("the job's name is empty. Is a variable not set?")

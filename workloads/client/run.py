@@ -13,7 +13,7 @@ from workloads.errors import InputError, JobError, TuneyardError, UnavailableErr
 from workloads.launchers.task import Launcher, State
 from workloads.runner import HELD_OUT
 from workloads.storage import checkpoints
-from workloads.storage.documents import now
+from workloads.storage.documents import DamagedError, now
 from workloads.storage.results import ResultFolder
 from workloads.storage.runs import Heartbeat, RunFolder
 from workloads.verify import Verified, verify_stored
@@ -51,12 +51,20 @@ class Run:
         return f"Run({self.name!r})"
 
     def status(self) -> Status:
+        try:
+            return self._status()
+        except DamagedError as error:  # one run's damage must not hide the others from `list`
+            return Status(self.name, State.FAILED, str(error), now(), exit_status=1)
+
+    def _status(self) -> Status:
         # The launcher first: once it calls the task ended, all that the task wrote is in the store.
         task = self._launcher.status(self.name)
-        heartbeat = self._folder.heartbeat() or Heartbeat()
+        heartbeat = self._folder.heartbeat()
+        manifest = self._result.manifest() if task is None or task.state.final else None
+        # A result stands by itself, also after someone has tidied runs/ away.
+        heartbeat = heartbeat or Heartbeat(state="succeeded" if manifest else "submitted")
         if task and task.state is State.PREEMPTED and (saved := checkpoints.newest_manifest(self._folder)):
             heartbeat.checkpoint_step = saved.step  # the job had no time to announce its last one
-        manifest = self._result.manifest() if task is None or task.state.final else None
         frozen = None if task else self._folder.frozen_job()
         created = task.created if task else frozen.submitted if frozen else heartbeat.updated
         return join(self.name, task, heartbeat, (self._result.url, manifest) if manifest else None, created, now())
@@ -93,6 +101,10 @@ class Run:
         if manifest and manifest.results.eval_loss.is_worse:
             log.warning("%s is worse than its base model on the held-out rows", self.name)
         self._result.point_latest()
+        heartbeat = self._folder.heartbeat()
+        if manifest and not manifest.results.eval_loss.is_worse and heartbeat and heartbeat.state != "succeeded":
+            checkpoints.discard(self._folder)  # it was stopped just short of publishing, which is now done
+            self._folder.beat(Heartbeat(state="succeeded"))
         return verified
 
     def cancel(self) -> None:

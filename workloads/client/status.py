@@ -57,6 +57,8 @@ def join(
         elif heartbeat.state != "failed":  # a cause of the job's own comes with its own fix
             verdict += f"; submit the same name again to resume at step {step}"
     figures = result[1].results if result else None
+    if figures and state is not State.SUCCEEDED and not figures.eval_loss.is_worse:
+        verdict += f"; its adapter is verified, and `promote {name}` publishes it"
     return Status(
         name,
         state,

@@ -50,10 +50,7 @@ def check(job: Job, launcher: Launcher, store: Store | None) -> Checked:
 
     job = _with_whole_paths(named(job), store)
     if store:
-        result = ResultFolder(store, str(job.name))
-        # The second is another trainer's.
-        if result.manifest() or (result.has_files() and RunFolder(store, str(job.name)).frozen_job() is None):
-            raise result.taken()
+        _refuse_if_finished(RunFolder(store, str(job.name)))
     elif travel.local_data(job):
         raise InputError(
             f"data on this machine goes to the pods through the store, and {job.store} is not mounted here. "
@@ -70,7 +67,7 @@ def check(job: Job, launcher: Launcher, store: Store | None) -> Checked:
     findings = checks.check(job, launcher.card(job), launcher.store_access())
     job = job.model_copy(update={"revision": findings.revision})
     if checkpoint:
-        checkpoint.check_fits(str(job.name), job.identity(findings.digest))
+        checkpoint.check_fits(str(job.name), job.identity(findings.digest, hub.fingerprint(job.model)))
     return Checked(job, findings)
 
 
@@ -80,6 +77,7 @@ def start(checked: Checked, launcher: Launcher, store: Store | None) -> None:
         launcher.start(task)
         return
     run = RunFolder(store, task.name)
+    _refuse_if_finished(run)  # the checks may have taken minutes
     travel.stage(checked.job, run)
     run.freeze(FrozenJob.model_validate_json(task.files[JOB_FILE]))
     try:
@@ -119,6 +117,13 @@ def task_of(job: Job) -> Task:
     files = {JOB_FILE: FrozenJob(settings=job.model_dump(mode="json")).encode()}
     command = ("python", "-m", "workloads.runner", JOB_FILE)
     return Task(str(job.name), command, files, job, travel.requirements(), secrets)
+
+
+def _refuse_if_finished(run: RunFolder) -> None:
+    """Files with no run behind them are another trainer's."""
+    result = ResultFolder(run.store, run.name)
+    if result.manifest() or (result.has_files() and run.frozen_job() is None):
+        raise result.taken()
 
 
 def _travel_warnings(job: Job) -> Iterator[str]:

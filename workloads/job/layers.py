@@ -1,6 +1,7 @@
 """Settles each key of a job: a flag beats a variable, which beats the file, which beats the platform's defaults."""
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from urllib.parse import urlsplit
 
 from workloads import files
 from workloads.errors import InputError
-from workloads.job import Job
+from workloads.job import PATHS, Job
 from workloads.record import Record
 
 log = logging.getLogger(__name__)
@@ -36,11 +37,12 @@ ON_THIS_MACHINE = {
     "learning_rate": 1e-3,
     "checkpoint_seconds": 30,
 }
-PATHS = ("model", "data", "eval_data", "store")
 
 
 def resolve(flags: Mapping[str, Any], file: Path | None, environ: Mapping[str, str], record: Record | None) -> Job:
     """The job as it will run. Its `model_fields_set` tells which keys somebody chose, and which may still adapt."""
+    if file and file.suffix.lower() in (".jsonl", ".csv", ".tsv", ".parquet", ".gz"):
+        raise InputError(f"{file} is data, not a job file. Give it as --data {file}")
     document = files.read_yaml(file) if file else {}
     in_file = _beside(file, document) if file else {}
     on_a_cluster = record is not None or bool(environ.get(ACCOUNT))
@@ -132,8 +134,8 @@ def _beside(file: Path, document: Mapping[str, Any]) -> dict[str, Any]:
     values = dict(document)
     for key in PATHS:
         value = values.get(key)
-        if isinstance(value, str) and value and "://" not in value:
-            path = file.parent / Path(value).expanduser()
+        if isinstance(value, str) and value and not re.match(r"~|\w+:/", value):
+            path = file.parent / value
             if key == "store" or path.exists():
                 values[key] = str(path)
     return values

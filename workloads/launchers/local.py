@@ -28,7 +28,7 @@ _attached: list[subprocess.Popen[bytes]] = []
 
 
 class LocalLauncher:
-    """A task is alive for as long as its supervisor holds the lock in its folder: a process id could be reused."""
+    """A task is alive for as long as the lock in its folder is held: a process id could be reused."""
 
     where = "this machine"
 
@@ -78,7 +78,7 @@ class LocalLauncher:
             for name, content in task.files.items():
                 (folder / name).write_bytes(content)
             command = [sys.executable if task.command[0] == "python" else task.command[0], *task.command[1:]]
-            with (folder / OUTPUT).open("wb") as output:
+            with (folder / OUTPUT).open("ab") as output:
                 process = subprocess.Popen(
                     [sys.executable, "-m", supervisor.__name__, "attached" if self._attached else "detached", *command],
                     cwd=folder,
@@ -124,7 +124,7 @@ class LocalLauncher:
 
     def cancel(self, name: str) -> None:
         if self._is_alive(name):
-            os.kill(int((self._folder / name / PID).read_text()), signal.SIGTERM)
+            os.killpg(int((self._folder / name / PID).read_text()), signal.SIGTERM)
         while self._is_alive(name):
             time.sleep(POLL_SECONDS)
 

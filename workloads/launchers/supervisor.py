@@ -3,7 +3,6 @@
 It does what a kubelet does for a pod: it records how the command ended, and leaves no process or scratch file behind.
 """
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -24,14 +23,14 @@ def main(mode: str, *command: str) -> None:
     with tempfile.TemporaryDirectory(prefix="tuneyard-", ignore_cleanup_errors=True) as scratch:
         # Ray's sockets need a short path.
         environ = {"RAY_TMPDIR": "/tmp", **os.environ, "TMPDIR": scratch}
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environ, process_group=0)
+        # The command inherits the task's lock, so that it counts as alive even if this process is killed.
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environ, close_fds=False)
         while child.poll() is None and not stopped.wait(0.1):
             pass
-        ending = STOPPED if child.returncode is None else str(child.returncode)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)  # Ray's agents outlive their driver
-        child.wait()
-    Path(ENDING).write_text(ending)
+        child.kill()
+        status = child.wait()
+    Path(ENDING).write_text(STOPPED if stopped.is_set() else str(status))
+    os.killpg(os.getpid(), signal.SIGKILL)  # Ray's agents outlive their driver
 
 
 def _await_submitters_end(stopped: threading.Event) -> None:

@@ -54,7 +54,8 @@ def following(out: Console) -> Iterator[Callable[["Status"], None]]:
         notes = status.notes
         if steps := status.progress:
             bar.update(task, description=status.verdict, completed=steps["step"], total=steps["steps"], visible=True)
-            if not out.is_terminal and time.monotonic() - printed_at > PLAIN_PROGRESS_SECONDS:
+            due = status.verdict != verdict and time.monotonic() - printed_at > PLAIN_PROGRESS_SECONDS
+            if due and not out.is_terminal:
                 out.print(status.verdict)
                 printed_at = time.monotonic()
         else:

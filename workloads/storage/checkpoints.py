@@ -1,5 +1,6 @@
 """runs/<job>/checkpoints/: opaque folders that count only once their manifest, written last, is there."""
 
+import contextlib
 import re
 import shutil
 from collections.abc import Callable
@@ -7,13 +8,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from workloads.errors import InputError, UnavailableError
+from workloads.errors import InputError, TuneyardError, UnavailableError
 from workloads.storage import documents
 from workloads.storage.documents import MANIFEST, DamagedError, Document, Files
 from workloads.storage.runs import RunFolder
 
 # The older one is the way back if the newer turns out damaged.
 KEPT = 2
+DIGESTS = {"data": "the rows or their tokens have changed", "weights": "the weights in the model's folder have changed"}
 
 
 class CheckpointManifest(Document):
@@ -27,7 +29,7 @@ class CheckpointManifest(Document):
         then = self.identity
         # A key that only one side has came or went with a release, and is no change of the user's.
         changes = [
-            "the rows or their tokens have changed" if key == "data" else f"{key} was {then[key]} and is now {value}"
+            DIGESTS.get(key) or f"{key} was {then[key]} and is now {value}"
             for key, value in identity.items()
             if key in then and then[key] != value
         ]
@@ -47,8 +49,10 @@ def newest_manifest(run: RunFolder) -> CheckpointManifest | None:
     return None
 
 
-def remove_all(run: RunFolder) -> None:
-    run.store.remove(run.key("checkpoints"))
+def discard(run: RunFolder) -> None:
+    """For a run that has its result, which a failure to tidy up must not undo."""
+    with contextlib.suppress(TuneyardError):
+        run.store.remove(run.key("checkpoints"))
 
 
 class StoredCheckpoints:
@@ -113,7 +117,7 @@ class StoredCheckpoints:
             self._saved(step)
             for other in set(_steps(run)) - set(self._whole):
                 run.store.remove(_prefix(run, other))
-        except UnavailableError as error:  # stopping would lose exactly the work that a checkpoint is there to save
+        except (UnavailableError, InputError) as error:  # stopping would lose the very work that it was to save
             self._note(f"Training goes on without the checkpoint at step {step}: {error}")
         finally:
             shutil.rmtree(folder)

@@ -50,6 +50,8 @@ class Figures(BaseModel):
 
 class Manifest(Document):
     name: str
+    submitted: datetime
+    """Which submission of that name this is the result of."""
     created: datetime = Field(default_factory=now)
     base: BaseModelRecord
     data: DataRecord
@@ -97,7 +99,9 @@ class ResultFolder:
         return InputError(f"{self.url} already holds a result, which is never overwritten. Choose another --name.")
 
 
+def latest_url(store: Store) -> str:
+    return (store.read(LATEST) or b"").decode(errors="replace").strip().rstrip("/")
+
+
 def latest_name(store: Store) -> str | None:
-    """The name alone, so that a store that was moved or copied still points within itself."""
-    url = (store.read(LATEST) or b"").decode(errors="replace").strip().rstrip("/")
-    return url.rpartition("/")[2] or None
+    return latest_url(store).rpartition("/")[2] or None

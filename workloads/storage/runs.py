@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from workloads.errors import JobError
-from workloads.storage.documents import Document, now
+from workloads.storage.documents import DamagedError, Document, now
 from workloads.storage.store import Store
 
 
@@ -60,7 +60,10 @@ class RunFolder:
         self.beat(Heartbeat(checkpoint_step=earlier.checkpoint_step if earlier else None))
 
     def heartbeat(self) -> Heartbeat | None:
-        return Heartbeat.read(self.store, self.key("status.json"))
+        try:
+            return Heartbeat.read(self.store, self.key("status.json"))
+        except DamagedError:  # nothing is lost: the next one replaces it
+            return None
 
     def beat(self, heartbeat: Heartbeat) -> None:
         self.store.write(self.key("status.json"), heartbeat.encode())

@@ -37,7 +37,9 @@ def open_store(url: str, environ: Mapping[str, str] | None = None, *, patient: b
 
     `environ` adds to this process's own. Unless `patient`, an outage or a missing role is reported and not waited out.
     """
-    if "://" not in url:
+    if re.search(r"://[^/]*:[^@]*@", url):
+        raise InputError("a store's URL cannot hold a key. docs/storage.md lists the variables that can.")
+    if not re.match(r"\w+:/|[^/]*\.blob\.core\.", url):  # a URL that lacks a slash or its scheme is still no folder
         path = str(Path(url).expanduser().resolve())
         return Store(path, folder.backend(path))
     if not is_store_url(url) or "?" in url:
@@ -64,7 +66,7 @@ class Store:
         return self._backend.folder is not None
 
     def url_of(self, key: str) -> str:
-        return f"{self.url}/{key}".rstrip("/")
+        return f"{self.url}/{key.lstrip('/')}".rstrip("/")
 
     def read(self, key: str) -> bytes | None:
         try:

@@ -42,7 +42,9 @@ def verify_stored(
     store: Store, prefix: str, *, model: str | None = None, deep: bool = False, held_out_key: str | None = None
 ) -> Verified:
     """Verifies the adapter at `prefix`, ours or another trainer's. `model` replaces the base model that it names."""
-    manifest = Manifest.read(store, f"{prefix}/{MANIFEST}")
+    # A folder from elsewhere may have a manifest.json of its own kind.
+    ours = prefix or b'"sha256"' in (store.read(MANIFEST) or b"")
+    manifest = Manifest.read(store, f"{prefix}/{MANIFEST}") if ours else None
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if manifest is None:
@@ -54,9 +56,7 @@ def verify_stored(
 
         held_out = store.read(held_out_key) if held_out_key else None
         if held_out is None:
-            last_step.check_changes_output(
-                verified.adapter, folder, model or manifest.base.model, manifest.base.revision
-            )
+            last_step.check_changes_output(verified.adapter, folder, *last_step.base_of(manifest, model))
             return Verified(verified.adapter, verified.files, verified.tensors, deep=True)
         return last_step.reproduce_loss(verified, manifest, folder, last_step.unpack(held_out), model)
 

@@ -25,7 +25,7 @@ def reproduce_loss(
     job = Job.thaw(manifest.settings)
     if job.device == "cuda":  # a laptop may verify what a GPU trained
         job = job.model_copy(update={"device": "auto"})
-    base = hub.fetch(model or manifest.base.model, None if model else manifest.base.revision, weights=True)
+    base = hub.fetch(*base_of(manifest, model), weights=True)
     precision, measured = manifest.results.precision, manifest.results.eval_loss.after
     loss = reproduce(job, base.folder, folder, held_out, precision)
     if not abs(loss - measured) <= TOLERANCE[precision]:
@@ -36,13 +36,19 @@ def reproduce_loss(
     return dataclasses.replace(verified, reproduced_loss=loss, deep=True)
 
 
+def base_of(manifest: Manifest, model: str | None) -> tuple[str, str | None]:
+    """The recorded commit belongs to the recorded model alone."""
+    return (model, None) if model else (manifest.base.model, manifest.base.revision)
+
+
 def check_changes_output(url: str, folder: Path, model: str, revision: str | None) -> None:
     """For an adapter that comes with no held-out rows."""
     require_extra("train", "torch", "peft")
     import torch
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.disable_progress_bar()
     base = AutoModelForCausalLM.from_pretrained(hub.fetch(model, revision, weights=True).folder)
     tokens = torch.arange(16)[None]
     with torch.no_grad():
@@ -66,6 +72,9 @@ def pack(examples: Sequence[Example]) -> bytes:
 
 
 def unpack(content: bytes) -> list[Example]:
-    arrays = safetensors.numpy.load(content)
+    try:
+        arrays = safetensors.numpy.load(content)
+    except safetensors.SafetensorError as error:
+        raise JobError(f"the run's held-out tokens are damaged ({error}). Verify it without --deep.") from error
     ids, trained = (np.split(arrays[name], arrays["ends"][:-1]) for name in ("ids", "trained"))
     return list(map(Example, ids, trained))

@@ -52,7 +52,10 @@ def faults(config: Config, found: Tensors, layers: Layers) -> list[str]:
         return [f"{WEIGHTS} holds no tensors"]
     lines = [f"{name} holds NaN or infinity" for name, tensor in found.items() if not np.isfinite(tensor).all()]
     if config["peft_type"] == "LORA":
-        lines += _broken_promises(config, found, layers)
+        try:
+            lines += _broken_promises(config, found, layers)
+        except re.error as error:
+            lines.append(f'{CONFIG} has the pattern "{error.pattern!s}", which is no regular expression: {error}')
     if not lines and _changes_nothing(config, found):
         lines.append("the adapter is a no-op: it changes nothing in the model")
     return lines

@@ -67,3 +67,14 @@ def test_each_fault_names_where_its_value_came_from(tmp_path):
         resolve({"batch_size": "0"}, tmp_path / "job.yaml", {"NUM_WORKERS": "four"}, None)
     for origin in ("3 faults", "job.yaml, line 2: epochs", "--batch-size: ", "NUM_WORKERS: "):
         assert origin in str(caught.value)
+
+
+@pytest.mark.parametrize(("store", "fault"), [("", "it is empty"), ("~nobody-here/store", "a user who does not exist")])
+def test_a_path_that_names_nothing_is_refused(store, fault):
+    with pytest.raises(InputError, match=fault):
+        resolve({"store": store}, None, {}, None)
+
+
+def test_data_in_the_place_of_a_job_file_is_told_its_flag(tmp_path):
+    with pytest.raises(InputError, match="--data"):
+        resolve({}, tmp_path / "rows.jsonl", {}, None)

@@ -72,9 +72,20 @@ def test_a_volume_is_found_where_it_is_mounted(tmp_path):
         open_store("pvc://shared/")
 
 
-@pytest.mark.parametrize("url", ["gs://bucket", "azure://container", "s3://", "https://a.example/b?sig=SECRET"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "gs://bucket",
+        "azure://container",
+        "s3://",
+        "https://a.example/b?sig=SECRET",
+        "s3:/bucket",
+        "a.blob.core.windows.net/c",
+        "s3://KEY:SECRET@b/",
+    ],
+)
 def test_a_mistyped_url_is_told_the_right_form(url):
-    with pytest.raises(InputError, match=r"CONTAINER@ACCOUNT|s3://BUCKET") as caught:
+    with pytest.raises(InputError, match=r"CONTAINER@ACCOUNT|s3://BUCKET|cannot hold a key") as caught:
         open_store(url)
     assert "SECRET" not in str(caught.value)
 
