@@ -12,12 +12,14 @@ from infra.k3s.install import stranger
 from infra.k3s.member import Member, members
 from infra.k3s.shell import HostError
 from infra.k3s.survey import ARCHITECTURES, Facts, addresses, survey
-from infra.plan import Plan
-from infra.plan.k3s import API_PORT, Addresses, Hosts, Node
+from infra.plan import Plan, seaweed
+from infra.plan.k3s import API_PORT, CONTROL_PLANE, Addresses, Hosts, Node
+from queues import Resources
 
 GIB = 1 << 20  # in KiB
 # Free disk in GiB. A host of jobs keeps the image, the requirements and a model of 7B.
 DISK_FOR_JOBS, DISK_FOR_SERVER, DISK_FOR_STORE = 60, 10, 5
+SERVER = CONTROL_PLANE + seaweed.REQUESTS
 OLDEST_DRIVER = 580  # for CUDA 13, which the jobs' PyTorch is built with
 DRIVER_IMAGES = re.compile(r"ubuntu 2[246]\.04|(rhel|rocky) (8|9|10)\b.*")
 
@@ -31,6 +33,8 @@ class Seen:
     member: Member
     facts: Facts
     addresses: Addresses
+    blocked: bool
+    """Whether a firewall stands before the server's API: for this host or, if it is the server, for this machine."""
 
 
 def check_k3s(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding]:
@@ -39,7 +43,8 @@ def check_k3s(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding
     def look(node: Node, member: Member) -> Seen | Finding:
         try:
             facts = survey(member.login, hosts.store_folder if member.is_server else None)
-            return Seen(node, member, facts, addresses(member.login, member.private_address, facts))
+            own = addresses(member.login, member.private_address, facts)
+            return Seen(node, member, facts, own, _is_blocked(member, facts))
         except HostError as error:
             return Finding(f"host {node.name}", error.cause, error.fix)
 
@@ -47,6 +52,18 @@ def check_k3s(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding
         looks = list(threads.map(look, hosts.nodes, members(plan)))
     yield from (finding for finding in looks if isinstance(finding, Finding))
     yield from _judge(plan, [seen for seen in looks if isinstance(seen, Seen)], live=running is not None)
+
+
+def _is_blocked(member: Member, facts: Facts) -> bool:
+    """With nothing listening yet, an open way gives a refusal, and a firewall gives silence."""
+    if member.is_server:
+        return member.login.knock(API_PORT) == "blocked"
+    try:
+        server = addresses(member.server, member.server_private_address, facts).peer
+    except HostError:  # which is reported of the server
+        return False
+    knock = """timeout 10 bash -c ': <"/dev/tcp/$0/$1"' "$@" || echo $?"""
+    return server is not None and member.login.run(knock, server, str(API_PORT)).strip() == "124"
 
 
 def _judge(plan: Plan, hosts_seen: list[Seen], live: bool) -> Iterator[Finding]:
@@ -62,7 +79,7 @@ def _judge(plan: Plan, hosts_seen: list[Seen], live: bool) -> Iterator[Finding]:
             *_installed(seen, live),
             *_network(seen),
             *_shape(seen),
-            *(_driver(seen, hosts.settings.host_driver) if gpu_operator and _uses_gpus(seen) else []),
+            *(_driver(seen, plan) if gpu_operator and _uses_gpus(seen) else []),
         ]
         yield from [Finding(subject, *fault) for fault in faults] or [Finding(subject, _summary(seen))]
         if facts.firewall:
@@ -98,8 +115,11 @@ def _system(seen: Seen) -> Iterator[Fault]:
     # What K3s has since put on the disk was counted when it was installed.
     needed = DISK_FOR_JOBS if seen.node.pool else DISK_FOR_SERVER
     if facts.owner is None and facts.free_kib < needed * GIB:
-        fix = "Free some, or mount a larger disk at /var/lib."
+        fix = "That is beyond the 5% that K3s keeps free. Free some, or mount a larger disk at /var/lib."
         yield f"has {facts.free_kib // GIB} GiB free for /var/lib/rancher, and needs {needed}", fix
+    if facts.store_folder_taken:
+        fix = "Set cluster.store_folder to a folder that has none named after the platform."
+        yield "has files that are not a store's in the store's folder", fix
     if facts.store_free_kib is not None and facts.store_free_kib < DISK_FOR_STORE * GIB:
         fix = "Free some, or set cluster.store_folder to a larger disk."
         yield f"has {facts.store_free_kib // GIB} GiB free for the store, and needs {DISK_FOR_STORE}", fix
@@ -127,6 +147,10 @@ def _network(seen: Seen) -> Iterator[Fault]:
     network = member.network
     if network.wireguard and not facts.wireguard:
         yield "has no WireGuard in its kernel", "Install the module, or on a private network set network: private."
+    if seen.blocked and member.is_server:
+        yield f"has a port {API_PORT} that this machine cannot reach", "Open it, over TCP, to the users and the hosts."
+    elif seen.blocked:
+        yield f"cannot reach port {API_PORT} of the server", "Open it, over TCP, to every host."
     if "ip" not in facts.programs:
         return
     if not facts.default_route:
@@ -151,9 +175,11 @@ def _network(seen: Seen) -> Iterator[Fault]:
 
 def _shape(seen: Seen) -> Iterator[Fault]:
     shape, facts = seen.node.shape, seen.facts
-    if not shape:
-        return
     memory = facts.memory_kib / GIB
+    if not shape:
+        if not Resources(facts.cpus * 1000, facts.memory_kib // 1024).holds(SERVER):
+            yield f"has {facts.cpus} CPUs and {memory:.1f} GiB, and a server needs {SERVER}", "Use a larger machine."
+        return
     differences = {
         # With less than the file says, pods would stay Pending. With more, they only leave some unused.
         f"{facts.cpus} CPUs, not {shape.cpus}": facts.cpus < shape.cpus,
@@ -162,7 +188,8 @@ def _shape(seen: Seen) -> Iterator[Fault]:
         f"{_gpus(facts.gpus)}, not {shape.gpus}": shape.gpus and facts.gpus != shape.gpus,
     }
     for card in facts.described_cards() if shape.gpu and shape.gpu_memory else []:
-        differences[f"a GPU called {card.name}, not {shape.gpu}"] = _plain(str(shape.gpu)) not in _plain(card.name)
+        called = all(_plain(word) in _plain(card.name) for word in re.split(r"[- ]", str(shape.gpu)))
+        differences[f"a GPU called {card.name}, not {shape.gpu}"] = not called
         if card.memory_mib.isdigit():
             size = int(card.memory_mib) / 1024  # a card of "48 GB" shows 45 GiB
             differences[f"{size:.0f} GiB on a GPU, not {shape.gpu_memory:g}"] = size < 0.9 * (shape.gpu_memory or 0)
@@ -174,13 +201,14 @@ def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def _driver(seen: Seen, host_driver: bool) -> Iterator[Fault]:
-    facts, cards = seen.facts, seen.facts.described_cards()
+def _driver(seen: Seen, plan: Plan) -> Iterator[Fault]:
+    facts, cards, host_driver = seen.facts, seen.facts.described_cards(), plan.site.cluster.settings.host_driver
     install = f"Install NVIDIA's driver, {OLDEST_DRIVER} or later, on every GPU host and set cluster.host_driver: true."
     if facts.own_driver and not cards:
-        yield "has an nvidia-smi that does not work", "If its driver was updated, reboot it. Else reinstall the driver."
-    elif cards and _release(cards[0].driver)[0] < OLDEST_DRIVER:
-        yield f"has the driver {cards[0].driver}, too old for CUDA 13", f"Upgrade it to {OLDEST_DRIVER} or later."
+        yield "has a driver, and no nvidia-smi that works", "Install nvidia-smi. If the driver was updated, reboot."
+    elif cards and _release(cards[0].driver)[0] < OLDEST_DRIVER and plan.platform.defaults.install:
+        fix = f"Upgrade it to {OLDEST_DRIVER} or later, or give defaults an image of your own and install: false."
+        yield f"has the driver {cards[0].driver}, too old for CUDA 13", fix
     if facts.own_driver and not host_driver:
         yield "has a driver of its own", "Set cluster.host_driver: true, or remove the driver from every GPU host."
     elif host_driver and not facts.own_driver:
@@ -188,6 +216,9 @@ def _driver(seen: Seen, host_driver: bool) -> Iterator[Fault]:
     elif not host_driver:
         if not DRIVER_IMAGES.fullmatch(facts.system):
             yield f"runs {facts.system}, for which the GPU operator has no driver image", install
+        if facts.nouveau_in_use:
+            fix = "Put `blacklist nouveau` in /etc/modprobe.d/nouveau.conf, rebuild the initramfs, and reboot."
+            yield "has nouveau in use, which the operator could not unload", fix
         if facts.secure_boot:
             yield "has Secure Boot on, which refuses the operator's unsigned driver", f"Turn it off. Or: {install}"
 

@@ -124,8 +124,8 @@ def _install(member: Member, facts: Facts, before: Member | None) -> None:
     if changed or facts.unfinished or facts.k3s != member.version or not registered:
         _start(member)
     nodes.mark(member, _await_ready(member), before)
-    if member.is_server and not member.login.answers_on(API_PORT):
-        cause = f"K3s came up, and this machine cannot reach {member.login.hostname()}:{API_PORT}"
+    if member.is_server and member.login.knock(API_PORT) != "open":
+        cause = f"this machine cannot reach its API at {member.login.hostname()}:{API_PORT}"
         raise HostError(member.name, cause, "Open that port to this machine, and run this again.")
     run(f"rm -f {OURS}/unfinished")
 

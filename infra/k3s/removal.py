@@ -5,27 +5,33 @@ from infra.k3s.member import Member
 from infra.k3s.shell import AbsentError, HostError
 from infra.plan.k3s import API_PORT
 
-# A host that was reinstalled, or given to another platform, is left as it is.
+# A host that was reinstalled, or given to another platform, is left as it is. K3s's uninstaller would take the user's
+# own settings along, which a second attempt or a rebuilt platform needs again.
 _UNINSTALL = """
-[ "$(cat /etc/rancher/k3s/tuneyard/owner 2>/dev/null)" = "$1" ] || exit 0
-if command -v "$2-uninstall.sh" >/dev/null; then "$2-uninstall.sh"
-else rm -rf /etc/rancher/k3s /var/lib/rancher/k3s /usr/local/bin/k3s; fi
+folder=/etc/rancher/k3s kept=/etc/rancher/k3s.kept
+[ "$(cat $folder/tuneyard/owner 2>/dev/null)" = "$1" ] || exit 0
+uninstaller=$2-uninstall.sh; shift 2
+mkdir -p -m 755 $kept
+for name; do [ ! -e "$folder/$name" ] || cp -a "$folder/$name" $kept; done
+# It would also withdraw the routes that the host's Tailscale advertises, none of which are ours.
+echo '#!/bin/sh' >$folder/tuneyard/tailscale; chmod 700 $folder/tuneyard/tailscale; PATH=$folder/tuneyard:$PATH
+if command -v "$uninstaller" >/dev/null; then "$uninstaller"; else rm -rf /var/lib/rancher/k3s /usr/local/bin/k3s; fi
+rm -rf $folder
+rmdir $kept 2>/dev/null || mv $kept $folder
 """
 
 
 def remove(member: Member, cluster_goes: bool = False) -> str | None:
     """Drains and uninstalls the host. Gives a warning if it could not be reached, and so may still have K3s."""
-    if not _server_is_there(member, cluster_goes) or member.is_server:
+    if not _server_is_there(member, cluster_goes) or member.is_server or cluster_goes:
         return _uninstall_if_there(member)
-    node = nodes.find(member)
-    try:
-        member.login.run("true")
-    except AbsentError as error:
-        if nodes.is_ready(node):
+    # The pods of a node that is down never confirm that they have stopped. They go with the node.
+    if nodes.is_ready(nodes.find(member)):
+        try:
+            member.login.run("true")
+        except AbsentError as error:
             fix = "Mend its SSH or turn it off, and run this again. For a new host key, list it with that key first."
             raise HostError(member.name, f"{error.cause}, yet its node is Ready", fix) from None
-    # The pods of a node that is down never confirm that they have stopped. They go with the node.
-    if nodes.is_ready(node) and not cluster_goes:
         nodes.drain(member)
     warning = _uninstall_if_there(member)
     nodes.delete(member)
@@ -33,14 +39,15 @@ def remove(member: Member, cluster_goes: bool = False) -> str | None:
 
 
 def uninstall(member: Member) -> None:
-    member.login.run(_UNINSTALL, member.owner, member.service)
+    users_own = ["config.yaml.d", *([] if member.offline else ["registries.yaml"])]
+    member.login.run(_UNINSTALL, member.owner, member.service, *users_own)
 
 
 def _server_is_there(member: Member, cluster_goes: bool) -> bool:
     try:
         return bool(member.server.run("command -v k3s || true"))
     except AbsentError as error:
-        if member.server.answers_on(API_PORT):
+        if member.server.knock(API_PORT) == "open":
             raise HostError(member.server.name, f"{error.cause}, yet K3s answers", "Mend its SSH first.") from None
         if not cluster_goes:
             fix = "If the server is gone for good, run: python -m infra teardown --cluster-gone"

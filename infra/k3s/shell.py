@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from infra.plan.k3s import LOCAL
 from workloads.errors import InputError, TuneyardError
@@ -67,12 +68,13 @@ class Login:
             settings = subprocess.run([program, "-G", *options], capture_output=True, text=True).stdout
         return next((line.split()[1] for line in settings.splitlines() if line.startswith("hostname ")), self.host)
 
-    def answers_on(self, port: int) -> bool:
+    def knock(self, port: int) -> Literal["open", "closed", "blocked"]:
+        """What this machine finds at a port of the host. A closed one is within reach, with nothing behind it."""
         try:
             socket.create_connection((self.hostname(), port), CONNECT_TIMEOUT).close()
-        except OSError:
-            return False
-        return True
+        except OSError as error:
+            return "closed" if isinstance(error, ConnectionRefusedError) else "blocked"
+        return "open"
 
     @contextlib.contextmanager
     def _ssh(self) -> Iterator[list[str]]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from infra.k3s.shell import HostError, Login
 from infra.plan.k3s import LOCAL, Addresses
+from infra.plan.seaweed import MARKER
 
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -32,7 +33,9 @@ class Facts(BaseModel):
     cpus: int = 0
     memory_kib: int = 0
     free_kib: int = 0
+    """Above what K3s keeps free."""
     store_free_kib: int | None = None
+    store_folder_taken: bool = False
     programs: list[str] = []
     addresses: list[str] = []
     """Each with its prefix and interface: 10.0.0.2/24 eth0."""
@@ -46,6 +49,7 @@ class Facts(BaseModel):
     own_driver: bool = False
     cards: list[str] = []
     """As nvidia-smi lists them, if it works."""
+    nouveau_in_use: bool = False
     secure_boot: bool = False
     k3s: str | None = None
     """The version that is installed."""
@@ -63,7 +67,7 @@ class Facts(BaseModel):
 def survey(login: Login, store_folder: str | None = None) -> Facts:
     script = resources.files(__package__).joinpath("survey.sh").read_text(encoding="utf-8")
     found: dict[str, Any] = {name: [] for name, field in Facts.model_fields.items() if field.default == []}
-    for line in login.run(script, store_folder or "").splitlines():
+    for line in login.run(script, store_folder or "", MARKER).splitlines():
         key, _, value = line.partition(" ")
         found[key] = [*found[key], value] if isinstance(found.get(key), list) else value
     return Facts(**found)

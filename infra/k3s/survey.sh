@@ -3,7 +3,12 @@ set +e
 say() { key=$1; shift; [ -z "$*" ] || echo "$key $*"; }
 each() { sed "s/^/$1 /"; }
 has() { command -v "$1" >/dev/null; }
-free_kib() { folder=$1; while [ ! -d "$folder" ]; do folder=$(dirname "$folder"); done; df -Pk "$folder" | awk 'END { print $4 }'; }
+# K3s evicts pods from a disk that has less than a twentieth free.
+free_kib() {
+  folder=$1
+  while [ ! -d "$folder" ]; do folder=$(dirname "$folder"); done
+  df -Pk "$folder" | awk 'END { free = $4 - $2 / 20; printf "%.0f", (free > 0 ? free : 0) }'
+}
 
 say kernel "$(uname -s)"
 say machine "$(uname -m)"
@@ -15,6 +20,7 @@ say cpus "$(grep -c ^processor /proc/cpuinfo)"
 say memory_kib "$(awk '/^MemTotal/ { print $2 }' /proc/meminfo)"
 say free_kib "$(free_kib /var/lib/rancher)"
 [ -z "$1" ] || say store_free_kib "$(free_kib "$1")"
+[ -n "$1" ] && [ ! -e "$1/$2" ] && ls -A "$1" 2>/dev/null | grep -qvx lost+found && say store_folder_taken true
 for program in curl wget ip ss; do has $program && say programs $program; done
 
 ip -o -4 address 2>/dev/null | awk '{ print $4, $2 }' | each addresses
@@ -35,6 +41,8 @@ if has nvidia-smi; then
   cards=$(timeout 60 nvidia-smi --query-gpu=driver_version,memory.total,name --format=csv,noheader,nounits) &&
     echo "$cards" | each cards
 fi
+modinfo nvidia >/dev/null 2>&1 && say own_driver true
+grep -qs '^[1-9]' /sys/module/nouveau/refcnt && say nouveau_in_use true
 od -An -tu1 /sys/firmware/efi/efivars/SecureBoot-* 2>/dev/null | grep -q ' 1$' && say secure_boot true
 
 has k3s && say k3s "$(k3s --version | awk 'NR == 1 { print $3 }')"

@@ -10,6 +10,8 @@ from workloads.cluster.access import STORE_PORT as PORT
 
 BUCKET = "tuneyard-built-in"
 URL = f"s3://{BUCKET}/"
+MARKER = ".tuneyard-store"
+"""In the store's folder. Without it, a folder that holds anything is neither taken over nor deleted."""
 REQUESTS = Resources.of("250m", "512Mi")
 # The server holds these in memory only, so new ones open the old files.
 ACCESS_KEY, SECRET_KEY = later("store.access_key"), later("store.secret_key")
@@ -19,6 +21,8 @@ _COMMAND = [
     *("weed", "-logtostderr=true", "server", "-dir=/data", "-master.telemetry=false"),
     # The master, the volume server and the filer ask for no key, so only the pod itself may reach them.
     *("-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+    # The default, but unless it is said the parts reconnect at start, and in 4.18 that can leave the master spinning.
+    "-master.port.grpc=19333",
     *("-s3", "-s3.ip.bind=0.0.0.0", f"-s3.port={PORT}", "-s3.port.iceberg=0", "-s3.iam=false"),
     # Volumes grow as they are written, so the disk is the only limit. By default the store would fill at eight.
     *("-master.volumeSizeLimitMB=1024", "-volume.max=100000", "-volume.minFreeSpace=2GiB", "-volume.preStopSeconds=0"),
@@ -26,6 +30,11 @@ _COMMAND = [
 # Beside S3 listens a gRPC port that adds identities for whoever asks, and no flag closes it. With these it demands
 # mutual TLS and has no certificate, so no call gets through, even before the network policy is in force.
 _NO_GRPC = [{"name": f"WEED_GRPC_{part}", "value": "/dev/null"} for part in ("CA", "S3_CERT", "S3_KEY")]
+_OWN_FOLDER = (
+    f"cd /data; if [ ! -e {MARKER} ] && ls -A | grep -qvx lost+found; then "
+    "echo 'the folder holds files that are not the store: change cluster.store_folder'; exit 1; fi; "
+    f"touch {MARKER} && chown {_USER}:{_USER} . && chmod 700 ."
+)
 _FOLDER = f"http://127.0.0.1:8888/buckets/{BUCKET}/"
 _MAKE_BUCKET = f"curl -fso /dev/null {_FOLDER} || curl -fsS -X POST {_FOLDER}"
 
@@ -89,7 +98,7 @@ def _pod(image: str, server_labels: dict[str, str]) -> dict[str, Any]:
     own_folder = {
         "name": "own-folder",
         "image": image,
-        "command": ["sh", "-c", f"chown {_USER}:{_USER} /data && chmod 700 /data"],
+        "command": ["sh", "-c", _OWN_FOLDER],
         "volumeMounts": [data],
         "securityContext": {"runAsUser": 0},
     }

@@ -4,6 +4,7 @@ Every K3s stack's state names this module and its provider classes, and needs th
 rename either.
 """
 
+import contextlib
 import hashlib
 import os
 import sys
@@ -15,7 +16,7 @@ from infra.k3s import install, removal
 from infra.k3s.member import Member
 from infra.k3s.shell import AbsentError, HostError
 from infra.k3s.survey import survey
-from infra.plan import load_plan
+from infra.plan import load_plan, seaweed
 from infra.program.providers import Props, plainly
 from infra.stack import CLUSTER_GOES
 
@@ -59,8 +60,7 @@ class NodeProvider(dynamic.ResourceProvider):
     @plainly
     def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
         before, member = Member.from_json(olds["spec"]), Member.from_json(news["spec"])
-        moved = (before.login.host, before.login.port) != (member.login.host, member.login.port)
-        if moved and survey(member.login).owner != member.owner:
+        if _is_another_machine(before, member):
             if member.is_server:
                 fix = "Change its address back, or first run: python -m infra teardown"
                 raise HostError(member.name, "its new address is another machine, with no cluster or store", fix)
@@ -91,12 +91,26 @@ class StoreFolderProvider(_Recorded):
         return dynamic.DiffResult(changes=any(olds[key] != news[key] for key in ("spec", "folder")))
 
     @plainly
+    def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
+        before, server = Member.from_json(olds["spec"]), Member.from_json(news["spec"])
+        with contextlib.suppress(AbsentError):
+            # The node refuses this move, so the files that are served are still those at the old address.
+            if _is_another_machine(before, server) and survey(before.login).owner == before.owner:
+                return dynamic.UpdateResult(olds)
+        return dynamic.UpdateResult(news)
+
+    @plainly
     def delete(self, _id: str, props: Props) -> None:
         server = Member.from_json(props["spec"])
         try:
-            server.login.run('rm -rf -- "$1"', props["folder"])
+            server.login.run('[ ! -e "$1/$2" ] || rm -rf -- "$1"', props["folder"], seaweed.MARKER)
         except AbsentError as error:
             _warn(f"host {server.name}: {error.cause}. If it comes back, {props['folder']} is still on it.")
+
+
+def _is_another_machine(before: Member, now: Member) -> bool:
+    moved = (before.login.host, before.login.port) != (now.login.host, now.login.port)
+    return moved and survey(now.login).owner != now.owner
 
 
 def _outputs(member: Member) -> Props:

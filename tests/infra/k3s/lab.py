@@ -23,9 +23,11 @@ STANDIN = Path(__file__).with_name("standin")
 PATH = "/usr/local/bin:/usr/bin:/bin"
 PROGRAMS = {
     "curl": 'echo "curl $*" >>/var/calls; while [ "$1" != -o ]; do shift; done; cp /var/standin/install.sh "$2"',
-    "df": "echo /dev/disk 0 0 $(cat /var/free-kib)",
+    "df": "echo /dev/disk 104857600 0 $(cat /var/free-kib)",
     "journalctl": "cat /var/journal",
+    "modinfo": "exit 1",
     "modprobe": "exit 1",
+    "tailscale": 'echo "tailscale $*" >>/var/calls',
     "sudo": '[ "$USER" = admin ] || { echo "sudo: a password is required" >&2; exit 1; }\n'
     'shift; exec /run/sudo/setpriv --reuid=0 --regid=0 --clear-groups "$@"',
 }

@@ -10,7 +10,7 @@ import yaml
 from infra.k3s import install
 from infra.k3s.member import members
 from infra.k3s.shell import HostError
-from infra.program.hosts import NodeProvider
+from infra.program.hosts import NodeProvider, StoreFolderProvider
 from infra.stack import CLUSTER_GOES
 from tests.infra.k3s.lab import STANDIN, open_lab, platform, write
 from tests.infra.platforms import ROOT, RTX_3090, plan_of
@@ -162,8 +162,10 @@ def test_changed_host_key_stops_every_step_on_a_host_that_is_up(bed, lab, server
 def test_name_moves_to_another_machine_which_is_then_lost_for_good_and_removed(bed, lab, server, capsys):
     first = joined(lab, server)
     second = lab.host(first.name)
+    moved = props(lab, second.entry(name="main"))
     with pytest.raises(HostError, match="its new address is another machine"):
-        NODE.update("", server.state, props(lab, second.entry(name="main")))
+        NODE.update("", server.state, moved)
+    assert StoreFolderProvider().update("", server.state, moved).outs == server.state
     state = NODE.update("", first.state, props(lab, server, second)).outs
     assert (first.calls(), second.calls()[-1]) == (["uninstall agent"], "start k3s-agent")
 
@@ -187,12 +189,13 @@ def test_server_that_is_gone_is_passed_over_only_by_teardown(lab, agent, monkeyp
     assert agent.calls() == ["uninstall agent"]
 
 
-def test_install_that_fails_says_why_and_leaves_nothing(lab, server, monkeypatch):
+def test_install_that_fails_says_why_and_leaves_only_the_users_own_settings(lab, server, monkeypatch):
     host = lab.host("unlucky")
     host.put("/var/download-fails", "")
+    host.put("/etc/rancher/k3s/config.yaml.d/mine.yaml", "debug: true")
     with pytest.raises(HostError, match="Download failed"):
         NODE.create(props(lab, server, host))
-    assert not (host / "/etc/rancher/k3s").exists()
+    assert [path.name for path in (host / "/etc/rancher").glob("*/*")] == ["config.yaml.d"]
 
     (host / "/var/download-fails").unlink()
     host.program("journalctl", f'echo "not authorized: $(cat {TOKEN})"')
@@ -200,6 +203,7 @@ def test_install_that_fails_says_why_and_leaves_nothing(lab, server, monkeypatch
     with pytest.raises(HostError, match=r"not Ready.*port 6443.*\nnot authorized: \[token\]$"):
         NODE.create(props(lab, server, host))
     assert host.calls()[-1] == "uninstall agent"
+    assert (host / "/etc/rancher/k3s/config.yaml.d/mine.yaml").exists()
     host.power_off()
 
 

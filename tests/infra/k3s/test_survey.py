@@ -8,6 +8,8 @@ import pytest
 
 from infra.doctor import before_creating
 from infra.doctor.k3s import check_k3s
+from infra.k3s.member import members
+from infra.program.hosts import StoreFolderProvider
 from tests.infra.k3s.lab import network, open_lab, platform
 from tests.infra.platforms import plan_of
 
@@ -57,11 +59,13 @@ def test_host_on_cgroup_v1_is_caught_before_anything_is_installed(lab, tmp_path)
 
 
 def test_every_fault_of_every_host_comes_at_once(lab, faults):
-    server, small, gone = lab.host("main"), lab.host("small", cpus=4, memory=31, gpus=1), lab.host("gone")
+    server, small, gone = lab.host("main", memory=2), lab.host("small", cpus=4, memory=31, gpus=1), lab.host("gone")
     gone.power_off()
     shutil.rmtree(server / "/run/systemd")
     shutil.rmtree(server / "/sys/module")
-    server.put("/var/free-kib", str(3 << 20))
+    server.put("/var/free-kib", str(8 << 20))  # of 100 GiB
+    server.put("/var/lib/tuneyard/demo/thesis.tex", "")
+    small.put("/sys/module/nouveau/refcnt", "3")
     server.ip("address", "add", "10.43.7.2/24", "dev", "eth0")
     small.ip("route", "delete", "default")
     small.put("/etc/os-release", 'ID=debian\nVERSION_ID="12"\n')
@@ -73,14 +77,17 @@ def test_every_fault_of_every_host_comes_at_once(lab, faults):
     assert [line.partition(". ")[0] for line in found.splitlines()][1:] == [
         "host main: does not run systemd",
         "host main: has 3 GiB free for /var/lib/rancher, and needs 10",
+        "host main: has files that are not a store's in the store's folder",
         "host main: has 3 GiB free for the store, and needs 5",
         "host main: has no WireGuard in its kernel",
         "host main: is on 10.43.7.0/24, which overlaps the pods' 10.42.0.0/15",
         "host main: has ports in use that K3s needs: 6443/tcp",
+        "host main: has 8 CPUs and 2.0 GiB, and a server needs 1.5 CPUs and 3.5 GiB",
         "host small: has no default route, which K3s needs even offline",
         "host small: does not have the address 10.77.0.9",
         "host small: has 4 CPUs, not 8; 31.0 GiB of memory, not 48; 1 GPU, not 2",
         "host small: runs debian 12, for which the GPU operator has no driver image",
+        "host small: has nouveau in use, which the operator could not unload",
         "host small: has Secure Boot on, which refuses the operator's unsigned driver",
     ]
     assert found.startswith("host gone: it cannot be reached") and "remove it from the file" in found
@@ -99,7 +106,7 @@ def test_file_has_to_say_whose_the_driver_is(lab, faults):
     [
         ("echo '535.183.01, 24576, NVIDIA GeForce RTX 3090'", "has the driver 535.183.01, too old"),
         ("echo '580.95.05, 10240, NVIDIA GeForce RTX 3080'", "RTX 3080, not RTX 3090; 10 GiB on a GPU, not 24"),
-        ("echo 'Driver/library version mismatch'; exit 18", "has an nvidia-smi that does not work"),
+        ("echo 'Driver/library version mismatch'; exit 18", "no nvidia-smi that works"),
     ],
 )
 def test_hosts_own_driver_shows_what_is_wrong_with_its_cards(lab, faults, smi, fault):
@@ -117,6 +124,24 @@ def test_operators_driver_needs_one_system_on_all_gpu_hosts(lab, faults):
 def test_host_with_more_than_the_file_says_passes_and_shows_the_difference(lab, tmp_path):
     (found,) = check_k3s(plan_of(tmp_path, platform(lab.host("big", cpus=32, memory=125))), None)
     assert found.fix is None and "32 CPUs, 125.0 GiB" in found.text and "8 CPUs and 48 GiB" in found.text
+
+
+def test_firewall_before_the_api_is_found_from_this_machine_and_from_an_agent(lab, faults, monkeypatch):
+    server, agent = lab.host("walled"), lab.host("outside")
+    server.ip("rule", "add", "ipproto", "tcp", "sport", "6443", "blackhole")
+    agent.program("timeout", 'shift; exec /usr/bin/timeout 1 "$@"')
+    monkeypatch.setattr(socket, "create_connection", lambda to, _, real=socket.create_connection: real(to, 1))
+    found = faults(server, agent)
+    assert "host walled: has a port 6443 that this machine cannot reach" in found
+    assert "host outside: cannot reach port 6443 of the server" in found
+
+
+def test_delete_data_leaves_a_folder_that_is_not_a_store(lab, tmp_path):
+    host = lab.host("shared")
+    host.put("/var/data/demo/thesis.tex", "")
+    folder = {"spec": members(plan_of(tmp_path, platform(host)))[0].to_json(), "folder": "/var/data/demo"}
+    StoreFolderProvider().delete("", folder)
+    assert (host / "/var/data/demo/thesis.tex").exists()
 
 
 def test_k3s_of_someone_else_is_refused(lab, faults):

@@ -14,6 +14,7 @@ cat >"/usr/local/bin/$service-uninstall.sh" <<EOF
 #!/bin/sh
 echo "uninstall $1" >>/var/calls
 systemctl stop $service
+! command -v tailscale || tailscale set --advertise-routes=
 rm -rf /etc/rancher/k3s /var/lib/rancher/k3s /var/lib/kubelet /etc/$service.service /usr/local/bin/k3s "\$0"
 EOF
 chmod 755 /usr/local/bin/k3s "/usr/local/bin/$service-uninstall.sh"
