@@ -47,11 +47,11 @@ def plan(file: Path = DEFAULT, /, *, json: bool = False) -> None:
 
 
 @app.command
-def doctor(file: Path = DEFAULT, /, *, json: bool = False) -> None:
+def doctor(file: Path | None = None, /, *, json: bool = False) -> None:
     """Checks the tools, the login, sizes and quota, and each part of a platform that is up.
 
     Args:
-        file: The platform file.
+        file: The platform file. By default the one that `up` last used, or else platform.yaml.
         json: Print one JSON document.
     """
     require_extra("infra", "pulumi", "pyhelm3")
@@ -59,7 +59,7 @@ def doctor(file: Path = DEFAULT, /, *, json: bool = False) -> None:
     from infra.plan import load_plan
 
     findings = []
-    for finding in examine(load_plan(file)):
+    for finding in examine(load_plan(file or _chosen_file())):
         findings.append(finding)
         print(f"{'FAIL' if finding.fix else 'ok':4}  {finding}", file=sys.stderr if json else sys.stdout, flush=True)
     if json:
@@ -69,17 +69,18 @@ def doctor(file: Path = DEFAULT, /, *, json: bool = False) -> None:
 
 
 @app.command
-def up(file: Path = DEFAULT, /, *, yes: Annotated[bool, Parameter(alias="-y")] = False) -> None:
+def up(file: Path | None = None, /, *, yes: Annotated[bool, Parameter(alias="-y")] = False) -> None:
     """Runs `pulumi up`, after setting up the programs, the state and the stack if you have none.
 
     Args:
-        file: The platform file.
+        file: The platform file. By default the one that it last used, or else platform.yaml.
         yes: Do not ask before building.
     """
     require_extra("infra", "pulumi", "pyhelm3")
     from infra.plan import load_plan
     from infra.up import up
 
+    file = file or _chosen_file()
     plan(file)
     up(load_plan(file), _say, yes=yes)
 
@@ -127,15 +128,22 @@ def teardown(
     from infra.terraform.deployment import find_deployment as find_terraforms
     from workloads.files import read_yaml
 
-    if not (deployment := find_terraforms(terraform) or (None if terraform else find_deployment(delete_data))):
-        pulumi = "no Pulumi stack with a platform is selected here. For Terraform's, give --terraform FOLDER"
+    wanted = read_yaml(file or DEFAULT).get("name") if file or DEFAULT.is_file() else None
+    if not (deployment := find_terraforms(terraform) or (None if terraform else find_deployment(delete_data, wanted))):
+        pulumi = "Pulumi's stack holds no platform. For Terraform's, give --terraform FOLDER"
         _say(f"There is nothing to remove: {f'no state in {terraform} holds a platform' if terraform else pulumi}.")
         return
     name = deployment.outline.name
-    if file and (wanted := read_yaml(file).get("name")) != name:
+    if file and wanted != name:
         raise InputError(f'{file} is "{wanted}", and the selected stack holds "{name}". See: pulumi stack select')
     options = Options(force=force, delete_data=delete_data, cluster_gone=cluster_gone)
     teardown(deployment, options, _say, lambda: yes or _agrees(name, name if delete_data else "yes"))
+
+
+def _chosen_file() -> Path:
+    from infra.stack import chosen_file
+
+    return chosen_file() or DEFAULT
 
 
 def _agrees(name: str, word: str) -> bool:

@@ -27,10 +27,9 @@ class Login:
     def object_id(self) -> str:
         """Read from a token, as Pulumi reads it, since looking it up would need rights in the directory."""
         try:
-            claims = self.credential.get_token("https://management.azure.com/.default").token.split(".")[1]
+            return _claims(self.credential.get_token("https://management.azure.com/.default").token)["oid"]
         except AzureError as error:
             raise InputError(f"cannot sign in to Azure: {str(error).splitlines()[0]} Run: az login") from None
-        return json.loads(base64.urlsafe_b64decode(f"{claims}=="))["oid"]
 
     def __str__(self) -> str:
         return f"{self.user}, in the subscription {self.subscription_name} ({self.subscription})"
@@ -55,6 +54,17 @@ def require_subscription(wanted: str | None, current: str) -> None:
             f"cluster.subscription is {wanted}, and the login is in {current}. "
             f"Run: az account set --subscription {wanted}"
         )
+
+
+def principal_type(token: str | None) -> str:
+    """Only a token that was issued to a person has scopes."""
+    claims = _claims(token or "")
+    return "ServicePrincipal" if claims and "scp" not in claims else "User"
+
+
+def _claims(token: str) -> dict[str, str]:
+    parts = token.split(".")
+    return json.loads(base64.urlsafe_b64decode(f"{parts[1]}==")) if len(parts) == 3 else {}
 
 
 def _of_the_cli(subscription: str) -> Login:

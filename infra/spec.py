@@ -82,7 +82,7 @@ class Aks(Strict):
     ) = None
     """The id of a container registry that the nodes may pull from."""
     check_quota: bool = True
-    """Whether `up` checks VM sizes and quota before it creates the cluster."""
+    """Whether `up` runs doctor's checks of Azure, quota among them, before it creates the cluster."""
 
 
 class Existing(Strict):
@@ -238,6 +238,8 @@ class User(Strict):
     """The Entra object id, which AKS needs."""
     group: bool = False
     """Whether this is a group."""
+    service: bool = False
+    """Whether this is an Entra service principal or managed identity."""
 
     @model_validator(mode="before")
     @classmethod
@@ -320,6 +322,13 @@ class Platform(Strict):
         if kind not in CLUSTERS:
             raise ValueError(f"it needs a kind, one of: {', '.join(CLUSTERS)}{did_you_mean(kind.lower(), CLUSTERS)}")
         return CLUSTERS[kind].model_validate(value)
+
+    @field_validator("charts")
+    @classmethod
+    def _holds_no_password(cls, source: str | None) -> str | None:
+        if source and re.match(r"\w+://[^/]*@", source):
+            raise ValueError("a password here would be stored as plain text. Use `helm registry login`, or a folder")
+        return source
 
     @field_validator("store_env")
     @classmethod

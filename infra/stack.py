@@ -61,7 +61,7 @@ def run(*arguments: str, environ: dict[str, str] | None = None) -> None:
             with contextlib.suppress(KeyboardInterrupt):
                 process.wait()
     if process.returncode:
-        raise TuneyardError(f"`pulumi {arguments[0]}` did not finish; see above. Run this again to go on from there.")
+        raise TuneyardError(f"`pulumi {arguments[0]}` did not finish; see above. Mend that, and run this again.")
 
 
 def ask(*arguments: str) -> str:
@@ -71,12 +71,21 @@ def ask(*arguments: str) -> str:
     return ran.stdout
 
 
-def selected() -> str | None:
-    """The stack that commands act on, ready for them."""
+def stacks() -> list[dict[str, Any]]:
+    """The project's, each with its `name`, whether it is `current`, and its `resourceCount`."""
     if local_state() and not (home() / "state").is_dir():
-        return None
+        return []
     _drop_dead_locks()
-    return next((stack["name"] for stack in json.loads(ask("stack", "ls", "--json")) if stack["current"]), None)
+    return json.loads(ask("stack", "ls", "--json"))
+
+
+def chosen_file() -> Path | None:
+    """The platform file of the selected stack, if there is one."""
+    try:
+        selected = any(stack["current"] for stack in stacks())
+        return Path(ask("config", "get", "platform").strip()) if selected else None
+    except InputError:
+        return None
 
 
 def resources() -> list[dict[str, Any]]:

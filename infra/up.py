@@ -3,11 +3,15 @@
 import os
 import shlex
 import shutil
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from infra import stack, tools
 from infra.login import current_login
 from infra.plan import Plan, azure
+from infra.program.deployment import platform_name
+from workloads.errors import InputError
 
 
 def up(plan: Plan, say: Callable[[str], None], *, yes: bool) -> None:
@@ -21,12 +25,18 @@ def up(plan: Plan, say: Callable[[str], None], *, yes: bool) -> None:
             say(f"Installing {name} into this Python environment")
             tools.install(tools.release(name))
     stack.create_local_state()
-    if not stack.selected():
+    if not any(found["current"] for found in stack.stacks()):
         stack.ask("stack", "select", "--create", plan.platform.name)
-    stack.ask("config", "set", "platform", os.path.relpath(plan.file))
     if variables := stack.local_state():
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+        exports += f' PATH="$PATH":{shlex.quote(str(Path(sys.executable).parent))}'
         say(f"Pulumi's state is in {stack.home()}: back it up. To run pulumi yourself, first:\n  export {exports}")
+    if (held := platform_name()) not in (None, plan.platform.name):
+        raise InputError(
+            f'the selected stack holds "{held}", and {plan.file.name} is "{plan.platform.name}". A platform cannot '
+            f"be renamed. For a second one, first run: pulumi stack select --create {plan.platform.name}"
+        )
+    stack.ask("config", "set", "platform", os.path.relpath(plan.file))
     if people:
         _let_go_of_all_but(people)
     stack.run("up", *(["--yes"] if yes else []))

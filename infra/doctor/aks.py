@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatch
+from typing import Any
 
-from azure.core.exceptions import AzureError, HttpResponseError
+from azure.core.exceptions import AzureError
 from azure.core.rest import HttpRequest
 from azure.mgmt.compute import ComputeManagementClient
 from azure.mgmt.compute.models import ResourceSku
@@ -13,7 +14,8 @@ from infra.doctor import quota
 from infra.doctor.finding import Finding
 from infra.login import Login, current_login
 from infra.plan import Plan
-from infra.plan.azure import Azure
+from infra.plan.azure import STORAGE_ACCOUNT, Azure, Storage
+from infra.plan.later import fill
 from workloads.errors import InputError
 
 ENDPOINT = "https://management.azure.com"
@@ -39,6 +41,9 @@ def check_aks(plan: Plan, running: Mapping[str, int] | None) -> Iterator[Finding
         with ResourceManagementClient(login.credential, login.subscription, ENDPOINT, retry_total=3) as resources:
             yield from _providers(resources)
             yield from _rights(resources, login)
+            yield from _version(resources, login, azure)
+            if azure.storage and not resources.resource_groups.check_existence(azure.storage.group):
+                yield from _account_name(resources, login, azure.storage)
         with ComputeManagementClient(login.credential, login.subscription, ENDPOINT, retry_total=3) as compute:
             yield from _quota(compute, azure, running or {})
     except AzureError as error:
@@ -55,22 +60,43 @@ def _providers(resources: ResourceManagementClient) -> Iterator[Finding]:
 
 def _rights(resources: ResourceManagementClient, login: Login) -> Iterator[Finding]:
     """A Contributor can build the whole cluster, and is then refused its first role assignment."""
-    path = f"/subscriptions/{login.subscription}/providers/Microsoft.Authorization/permissions"
-    try:
-        response = resources.send_request(HttpRequest("GET", path, params={"api-version": "2022-04-01"}))
-        response.raise_for_status()
-    except HttpResponseError:
-        return  # not being shown one's rights says nothing about them
+    if not (page := _ask(resources, login, "Microsoft.Authorization/permissions", "2022-04-01")):
+        return
 
     def covers(patterns: list[str]) -> bool:
         return any(fnmatch(ASSIGN_ROLES, pattern.lower()) for pattern in patterns)
 
-    page = response.json()
     if any(covers(role["actions"]) and not covers(role.get("notActions", [])) for role in page["value"]):
         yield Finding("Azure rights", "may assign roles")
     elif not page.get("nextLink"):
         fix = "Ask for Owner on the subscription, or for Role Based Access Control Administrator beside Contributor."
         yield Finding("Azure rights", "may not assign roles, which the jobs' identity needs", fix)
+
+
+def _version(resources: ResourceManagementClient, login: Login, azure: Azure) -> Iterator[Finding]:
+    path = f"Microsoft.ContainerService/locations/{azure.location}/kubernetesVersions"
+    if listed := _ask(resources, login, path, "2025-09-01"):
+        # A version that is only in long-term support needs a paid tier.
+        usual = [v for v in listed["values"] if "KubernetesOfficial" in v["capabilities"]["supportPlan"]]
+        offered = any(azure.kubernetes in [version["version"], *version["patchVersions"]] for version in usual)
+        fix = f"Set cluster.kubernetes to one of {', '.join(sorted(version['version'] for version in usual))}."
+        yield Finding(f"Kubernetes {azure.kubernetes}", *(["is offered"] if offered else ["is not offered", fix]))
+
+
+def _account_name(resources: ResourceManagementClient, login: Login, storage: Storage) -> Iterator[Finding]:
+    name = fill(storage.account, {STORAGE_ACCOUNT: storage.account_name(login.subscription)})
+    body = {"name": name, "type": "Microsoft.Storage/storageAccounts"}
+    if answer := _ask(resources, login, "Microsoft.Storage/checkNameAvailability", "2024-01-01", body):
+        fix = "These names are global: choose another with cluster.storage_account."
+        yield Finding(f"storage account {name}", *(["is free"] if answer["nameAvailable"] else ["is taken", fix]))
+
+
+def _ask(resources: ResourceManagementClient, login: Login, path: str, api_version: str, body: Any = None) -> Any:
+    """For a single call that is not worth another SDK. None if it is refused, which answers nothing."""
+    url = f"/subscriptions/{login.subscription}/providers/{path}"
+    request = HttpRequest("POST" if body else "GET", url, params={"api-version": api_version}, json=body)
+    response = resources.send_request(request)
+    return response.json() if response.status_code == 200 else None
 
 
 def _quota(compute: ComputeManagementClient, azure: Azure, running: Mapping[str, int]) -> Iterator[Finding]:

@@ -15,6 +15,9 @@ from workloads.storage.azure import URL as AZURE_URL
 
 SYSTEM_TAINT = queues.Taint("CriticalAddonsOnly", "true")
 SPOT_TAINT = queues.Taint("kubernetes.azure.com/scalesetpriority", "spot")
+MOST_NODES = 1000
+OLDEST_MINOR = 33
+RESERVED_LABEL = r"(.*\.)?(kubernetes\.(azure\.com|io)|k8s\.io)/.*|agentpool|accelerator|storage(profile|tier)"
 NETWORK = {
     "network_plugin": "azure",
     "network_plugin_mode": "overlay",
@@ -78,6 +81,7 @@ def plan_aks(platform: Platform, aks: Aks) -> Site:
         else [],
         notes=[f"Costs are {vms.PRICES}, for VMs alone: disks, the load balancer and storage come on top."],
         faults=[
+            *_cluster_faults(platform, aks),
             *_fixed_pool_faults(system, heads),
             *(fault for pool in sized for fault in _pool_faults(pool)),
             *_access_faults(platform, aks),
@@ -131,19 +135,26 @@ def _storage(platform: Platform, aks: Aks) -> azure.Storage:
 
 
 def _roles(platform: Platform, aks: Aks, resources: azure.Azure) -> Iterator[azure.Role]:
-    users = list(dict.fromkeys(user.id for user in platform.users if user.id))
+    users = {
+        user.id: "Group" if user.group else "ServicePrincipal" if user.service else "User"
+        for user in platform.users
+        if user.id
+    }
     if scope := _container_id(platform, aks, resources.storage):
         role = "Storage Blob Data Contributor"
         yield azure.Role(
             holder="jobs", principal=azure.JOB_PRINCIPAL, role=role, on="store", scope=scope, new_identity=True
         )
         # Who reaches a store that was there before is its owner's affair, and they may have these roles already.
-        for person in [azure.DEPLOYER, *users] if resources.storage else []:
-            yield azure.Role(holder=person, principal=person, role=role, on="store", scope=scope, kept=True)
+        people = {azure.DEPLOYER: azure.DEPLOYER_TYPE, **users} if resources.storage else {}
+        for person, kind in people.items():
+            yield azure.Role(
+                holder=person, principal=person, principal_type=kind, role=role, on="store", scope=scope, kept=True
+            )
     cluster = _id(resources.group, f"Microsoft.ContainerService/managedClusters/{resources.cluster}")
-    for user in users:
+    for user, kind in users.items():
         role = "Azure Kubernetes Service Cluster User Role"
-        yield azure.Role(holder=user, principal=user, role=role, on="cluster", scope=cluster)
+        yield azure.Role(holder=user, principal=user, principal_type=kind, role=role, on="cluster", scope=cluster)
     if aks.registry:
         yield azure.Role(
             holder="nodes",
@@ -169,6 +180,15 @@ def _id(group: str, path: str) -> str:
     return f"/subscriptions/{azure.SUBSCRIPTION}/resourceGroups/{group}/providers/{path}"
 
 
+def _cluster_faults(platform: Platform, aks: Aks) -> Iterator[str]:
+    if platform.addons.gpu_operator.state == "none":
+        yield "addons.gpu_operator: on AKS it installs the driver, so no GPU works without it"
+    if int(aks.kubernetes.split(".")[1]) < OLDEST_MINOR:
+        yield f"cluster.kubernetes: the GPU operator needs 1.{OLDEST_MINOR} or later, not {aks.kubernetes}"
+    if (aks.head_nodes or 0) > MOST_NODES:
+        yield f"cluster.head_nodes: AKS allows at most {MOST_NODES:,} nodes in a pool"
+
+
 def _fixed_pool_faults(system: Pool, heads: Pool) -> Iterator[str]:
     for key, pool in [("system_size", system), ("head_size", heads)]:
         if not pool.shape or pool.shape.gpus or pool.shape.cpus < 4:
@@ -192,10 +212,12 @@ def _pool_faults(pool: Pool) -> Iterator[str]:
         yield f"{start} has no GPU. Heads have a pool of their own, which cluster.head_size sets"
     elif re.search(r"(?i)_A10_v5|_MI\d|_V\d{3}_", pool.size):
         yield f"{start}: {pool.size} cannot use the CUDA driver that the GPU operator installs; choose an NC or ND size"
-    if pool.max > 1000:
-        yield f"{start}: AKS allows at most 1,000 nodes in a pool"
-    for key in [key for key in pool.labels if re.match(r"(.*\.)?(kubernetes\.(azure\.com|io)|k8s\.io)/", key)]:
-        yield f'{start}: the label "{key}" has a prefix that AKS reserves'
+    if pool.max > MOST_NODES:
+        yield f"{start}: AKS allows at most {MOST_NODES:,} nodes in a pool"
+    for key in [key for key in pool.labels if re.fullmatch(RESERVED_LABEL, key)]:
+        yield f'{start}: the label "{key}" is one that AKS reserves'
+    if any(taint.startswith("kubernetes.azure.com/") for taint in pool.taints):
+        yield f"{start}: AKS reserves the taints of kubernetes.azure.com/. With spot: true it adds its own"
 
 
 def _access_faults(platform: Platform, aks: Aks) -> Iterator[str]:

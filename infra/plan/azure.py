@@ -9,6 +9,7 @@ from infra.plan.later import later
 SUBSCRIPTION = later("subscription")
 DEPLOYER = later("deployer")
 """The object id of whoever applies the plan."""
+DEPLOYER_TYPE = later("deployer-type")
 STORAGE_ACCOUNT = later("storage-account")
 """See `Storage.account_name`."""
 JOB_CLIENT = later("job-client")
@@ -71,8 +72,10 @@ class Role:
     on: Literal["store", "cluster", "registry"]
     scope: str
     """The resource id of that container, cluster or registry."""
+    principal_type: str = "ServicePrincipal"
+    """Azure refuses a wrong one. DEPLOYER's is known only from their login."""
     new_identity: bool = False
-    """Such a principal must be declared a ServicePrincipal, or Azure may not have heard of it yet."""
+    """Whether the principal is made in the same run, so that Azure may not have heard of it yet."""
     kept: bool = False
     """Whether it stays with the storage at teardown."""
 

@@ -1,5 +1,6 @@
 """From a validated platform to its plan, or to everything that stands in the way of one."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ VIGGO = (
     "https://raw.githubusercontent.com/jjuraska/data2text-nlg/0f1fbbd8ac623cdb602e3f35f32e49f35dd1db5b/data/video_game"
 )
 RESERVED_FOLDERS = {"lora", "models", "runs", "uploads"}
+SECRET_NAME = re.compile(r"(?i)(TOKEN|KEY|SECRET|PASSWORD|CONNECTION_STRING)$")
 MOST_TAINTS = 8  # of a Kueue ResourceFlavor, and as many labels
 
 
@@ -86,6 +88,12 @@ def faults(platform: Platform, site: Site, *, every_pool: bool = True) -> Iterat
         yield from _queue_faults(platform, site)
     yield from _store_faults(platform)
     yield from _addon_faults(platform)
+    if platform.namespace.startswith("kube-") or (
+        platform.namespace == "default" and site.namespace_labels is not None
+    ):
+        yield f"namespace: \"{platform.namespace}\" is Kubernetes's own, and not the platform's to make; choose another"
+    for name in filter(SECRET_NAME.search, platform.defaults.env):
+        yield f"defaults.env.{name} would be published as plain text. Put it in a Secret: see the job key env_secrets"
 
 
 def _fixed(platform: Platform, site: Site) -> dict[str, str]:
@@ -146,5 +154,3 @@ def _addon_faults(platform: Platform) -> Iterator[str]:
     if platform.cluster.kind != "existing":
         for key, _, _ in addons(platform, "installed"):
             yield f"addons.{key} is marked installed, but the cluster is a new one"
-    if platform.namespace.startswith("kube-"):
-        yield f'namespace: "{platform.namespace}" is reserved by Kubernetes'

@@ -15,6 +15,13 @@ from workloads.errors import InputError
 from workloads.files import line_of, read_yaml, validate
 
 
+class _AsHelmReads(yaml.SafeLoader):
+    """To Helm a date, such as an image's tag, is text."""
+
+
+_AsHelmReads.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
 def load_plan(path: Path) -> Plan:
     """The plan of the platform file at `path`. An InputError lists every fault in it."""
     document, folder = read_yaml(path), path.resolve().parent
@@ -83,4 +90,4 @@ def _read_charts(platform: Platform, folder: Path) -> tuple[LocalCharts, list[st
 
 def _read_values(path: Path) -> dict[str, Any]:
     read_yaml(path)  # for its messages; Helm needs the numbers and booleans that it leaves as text
-    return yaml.safe_load(path.read_bytes()) or {}
+    return yaml.load(path.read_bytes(), _AsHelmReads) or {}

@@ -18,13 +18,15 @@ def queue_pool(
     taints: Sequence[queues.Taint] = (),
 ) -> queues.Pool:
     """`labels` select the nodes, in place of the file's. `taints` are those that the platform adds."""
+    # A node can have only one taint of a key and an effect, and the file's wins.
+    every_taint = [*taints, *map(queues.Taint.parse, pool.taints)]
     return queues.Pool(
         name=pool.name,
         allocatable=allocatable,
         max_nodes=pool.max,
         gpus=shape.gpus,
         labels=dict(pool.labels if labels is None else labels),
-        taints=tuple(dict.fromkeys([*taints, *map(queues.Taint.parse, pool.taints)])),
+        taints=tuple({(taint.key, taint.effect): taint for taint in every_taint}.values()),
         spot=pool.spot,
         card=_card(shape),
     )

@@ -7,7 +7,7 @@ from typing import Any
 from pulumi import UNKNOWN, Input, Output, Resource, ResourceOptions
 from pulumi_azure_native import authorization, containerservice, managedidentity, resources, storage
 
-from infra.login import require_subscription
+from infra.login import principal_type, require_subscription
 from infra.plan import Plan, azure
 from infra.plan.later import fill
 from infra.program.ground import Ground, guards
@@ -18,6 +18,7 @@ def build_aks(plan: Plan) -> Ground:
     login = authorization.get_client_config()
     require_subscription(wanted.subscription, login.subscription_id)
     known = {azure.SUBSCRIPTION: login.subscription_id, azure.DEPLOYER: login.object_id.lower()}
+    known[azure.DEPLOYER_TYPE] = principal_type(authorization.get_client_token().token)
     if wanted.storage:
         known[azure.STORAGE_ACCOUNT] = wanted.storage.account_name(login.subscription_id)
     guard = guards(plan, known)
@@ -126,7 +127,8 @@ def _cluster(
         ],
         tags=tags,
         # Azure lists every pool here, with its node count of the moment. The other pools are resources of their own.
-        opts=ResourceOptions(ignore_changes=["agentPoolProfiles"]),
+        # A refresh takes in others' changes to the last three, and undoing one would replace the cluster.
+        opts=ResourceOptions(ignore_changes=["agentPoolProfiles", "networkProfile", "linuxProfile", "windowsProfile"]),
     )
 
 
@@ -205,7 +207,7 @@ def _assignment(
     return authorization.RoleAssignment(
         name,
         principal_id=principals[role.principal] if role.principal in principals else fill(role.principal, known),
-        principal_type="ServicePrincipal" if role.new_identity else None,
+        principal_type=fill(role.principal_type, known),
         role_definition_id=f"{definition}/{azure.ROLE_IDS[role.role]}",
         scope=scope,
         opts=ResourceOptions(protect=role.kept, depends_on=[target] if target else []),

@@ -11,8 +11,9 @@ from workloads.errors import InputError
 _TYPE = "pulumi-python:dynamic/tuneyard:"
 
 
-def find_deployment(delete_data: bool) -> Deployment | None:
-    resources = stack.resources() if stack.selected() else []
+def find_deployment(delete_data: bool, name: str | None = None) -> Deployment | None:
+    """`name` is that of the stack to turn to if none is selected, as in a fresh or a moved checkout."""
+    resources = stack.resources() if _select(name) else []
 
     def of(*kinds: str) -> list[dict[str, Any]]:
         return [resource for resource in resources if resource["type"].removeprefix(_TYPE) in kinds]
@@ -37,6 +38,27 @@ def find_deployment(delete_data: bool) -> Deployment | None:
         destroy=_destroy,
         destroy_storage=_destroy_storage,
     )
+
+
+def platform_name() -> str | None:
+    """Of the platform in the selected stack."""
+    guards = [resource for resource in stack.resources() if resource["type"] == f"{_TYPE}Guard"]
+    return json.loads(guards[0]["inputs"]["outline"])["name"] if guards else None
+
+
+def _select(name: str | None) -> bool:
+    stacks = stack.stacks()
+    if any(found["current"] for found in stacks):
+        return True
+    if name in [found["name"] for found in stacks]:
+        stack.ask("stack", "select", str(name))
+        return True
+    if in_use := [found["name"] for found in stacks if found.get("resourceCount")]:
+        raise InputError(
+            f"no stack is selected here, and these hold a platform: {', '.join(in_use)}. "
+            "Give that platform's file, or run: pulumi stack select NAME"
+        )
+    return False
 
 
 def _destroy(pass_over_cluster: bool) -> None:

@@ -73,12 +73,19 @@ def refusals(guarded: str, before: dict[str, str], now: dict[str, str]) -> list[
         "storage": "That would replace the storage, and lose every adapter. Change it back, or copy what you need "
         "and run: python -m infra teardown --delete-data",
     }
-    changes = [
-        f'{key} was "{old}" and is now ' + (f'"{now[key]}"' if key in now else "not")
-        for key, old in before.items()
-        if now.get(key) != old
-    ]
-    return [f"{'; '.join(changes)}. {consequence[guarded]}"] if changes else []
+    changed = {key: old for key, old in before.items() if now.get(key) != old}
+    if not changed:
+        return []
+    if "subscription" in changed.keys() & now.keys():
+        fix = f"Run: az account set --subscription {before['subscription']}"
+    elif "name" in changed.keys() & now.keys():
+        fix = f"A platform cannot be renamed. For a second one, first run: pulumi stack init {now['name']}"
+    else:
+        fix = consequence[guarded]
+    told = (
+        f'{key} was "{old}" and is now ' + (f'"{now[key]}"' if key in now else "not") for key, old in changed.items()
+    )
+    return [f"{'; '.join(told)}. {fix}"]
 
 
 class _Kept(dynamic.ResourceProvider):

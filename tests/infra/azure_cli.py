@@ -1,12 +1,11 @@
 """An `az` that answers the two commands that Tuneyard and the Azure SDK run."""
 
-import base64
 import json
 import os
 
-from tests.infra.program.mocks import DEPLOYER, SUBSCRIPTION
+from tests.infra.program.mocks import DEPLOYER, SUBSCRIPTION, token
 
-TOKEN = f"header.{base64.urlsafe_b64encode(json.dumps({'oid': DEPLOYER}).encode()).decode().rstrip('=')}.unsigned"
+TOKEN = token({"oid": DEPLOYER})
 ACCOUNT = {"id": SUBSCRIPTION, "name": "Research", "tenantId": SUBSCRIPTION, "user": {"name": "alice@example.com"}}
 
 

@@ -79,7 +79,7 @@ def test_up_names_the_subscription_and_lets_go_of_a_former_users_protected_acces
     commands, said = [], []
     install_az(tmp_path, monkeypatch)
     monkeypatch.setenv("PATH", programs(), prepend=":")
-    monkeypatch.setattr(stack, "selected", lambda: "demo")
+    monkeypatch.setattr(stack, "stacks", lambda: [{"current": True}])
     monkeypatch.setattr(stack, "resources", lambda: [access(DEPLOYER), access(ALICE), access(BOB)])
     for name in "ask", "run":
         monkeypatch.setattr(stack, name, lambda *arguments: commands.append(arguments))

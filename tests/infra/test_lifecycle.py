@@ -37,16 +37,9 @@ def life(bed, shared, tiny_model, tmp_path_factory):
         users=["alice"],
         datasets={"data": f"viggo@{shared / 'data/viggo'}"},
     )
-    job = {"model": str(bed.share(tiny_model)), "install": False, "device": "cpu", "queue": "team-a", "workers": 1}
-    small = {
-        "max_samples": 16,
-        "max_eval_samples": 8,
-        "batch_size": 8,
-        "epochs": 2,
-        "learning_rate": 0.01,
-        "examples": 0,
-    }
-    document["defaults"] |= job | small
+    on_the_bed = {"model": str(bed.share(tiny_model)), "install": False, "device": "cpu", "cpu": 1, "workers": 1}
+    short = {"max_samples": 16, "max_eval_samples": 8, "batch_size": 8, "epochs": 2, "examples": 0}
+    document["defaults"] |= on_the_bed | short | {"queue": "team-a", "learning_rate": 0.01}
     project = Project.on(bed, tmp_path_factory.mktemp("lifecycle"))
     project.write(document)
     store = open_store(document["store"], {"AZURE_STORAGE_CONNECTION_STRING": bed.azurite_outside})

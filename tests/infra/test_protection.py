@@ -14,7 +14,7 @@ from azure.storage.blob import BlobServiceClient
 
 from tests import servers
 from tests.bed.fixtures import until
-from tests.infra.platforms import aks
+from tests.infra.platforms import aks, existing
 from tests.infra.project import Project
 from workloads.storage.store import open_store
 
@@ -54,7 +54,13 @@ def test_plain_destroy_removes_nothing(kept):
     assert kept.guards() == {"cluster": False, "storage": True}
 
 
-def test_teardown_asks_and_takes_no_for_an_answer(kept):
+def test_up_of_another_platform_leaves_the_stack_as_it_is(kept):
+    (kept.project.folder / "other.yaml").write_text(json.dumps(existing(name="other")))
+    assert "pulumi stack select --create other" in kept.project.infra("up", "other.yaml", "--yes", status=2)
+
+
+def test_teardown_finds_the_stack_from_a_moved_checkout_and_takes_no_for_an_answer(kept):
+    kept.project.folder = kept.project.folder.rename(kept.project.folder.with_name("moved"))
     printed = kept.project.infra("teardown", stdin="no\n", status=1)
     goes, stays = printed.split("What stays:")
     assert "the AKS cluster demo" in goes

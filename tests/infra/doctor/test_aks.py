@@ -27,11 +27,12 @@ SIZES = [
 class Subscription:
     def __init__(self):
         self.unregistered, self.restricted, self.asked = set(), {}, []
+        self.has_storage = False
         self.role = {"actions": ["*"], "notActions": []}
         names = ["cores", "lowPriorityCores", "standardDSv5Family", "StandardDsv6Family", A100_FAMILY.title()]
         self.usage = dict.fromkeys(names, (0, 200))
 
-    def answer(self, path, query, address):
+    def answer(self, path, query, body, address):
         below = path.removeprefix(f"/subscriptions/{SUBSCRIPTION}/providers/")
         if below == "Microsoft.Compute/skus":
             page = int(query.get("page", ["0"])[0])
@@ -54,6 +55,15 @@ class Subscription:
             }
         if below == "Microsoft.Authorization/permissions":
             return {"value": [self.role]}
+        if below == "Microsoft.ContainerService/locations/eastus2/kubernetesVersions":
+            plans = {"1.33": "AKSLongTermSupport", "1.35": "KubernetesOfficial"}
+            return {
+                "values": [
+                    {"version": v, "capabilities": {"supportPlan": [plans[v]]}, "patchVersions": {}} for v in plans
+                ]
+            }
+        if below == "Microsoft.Storage/checkNameAvailability":
+            return {"nameAvailable": json.loads(body)["name"] != "taken"}
         if below in doctor.PROVIDERS:
             return {
                 "namespace": below,
@@ -94,11 +104,13 @@ def certificate(tmp_path_factory):
 def azure(certificate, tmp_path, monkeypatch):
     subscription = Subscription()
 
-    def answer(_method, path, headers, _body):
+    def answer(method, path, headers, body):
+        if method == "HEAD":
+            return 204 if subscription.has_storage else 404, {}, b""
         url = urlsplit(path)
         subscription.asked.append(parse_qs(url.query))
         known = headers["Authorization"] == f"Bearer {TOKEN}"
-        found = known and subscription.answer(url.path, parse_qs(url.query), doctor.ENDPOINT)
+        found = known and subscription.answer(url.path, parse_qs(url.query), body, doctor.ENDPOINT)
         error = {"error": {"code": "NoRegisteredProviderFound", "message": "No provider found for this location."}}
         return 200 if found else 400, {"content-type": "application/json"}, json.dumps(found or error).encode()
 
@@ -169,6 +181,19 @@ def test_contributor_learns_before_the_cluster_is_built_that_they_cannot_assign_
     azure.role["notActions"] = ["Microsoft.Authorization/*/Write"]
     (failure,) = failures(tmp_path)
     assert "may not assign roles" in failure
+
+
+def test_version_that_needs_a_paid_tier_is_named_with_those_on_offer(azure, tmp_path):
+    assert failures(tmp_path, aks({"kubernetes": "1.33"})) == [
+        "Kubernetes 1.33: is not offered. Set cluster.kubernetes to one of 1.35."
+    ]
+
+
+def test_storage_accounts_name_must_be_free_until_it_is_the_platforms(azure, tmp_path):
+    (failure,) = failures(tmp_path, aks({"storage_account": "taken"}))
+    assert "storage account taken: is taken" in failure
+    azure.has_storage = True
+    assert failures(tmp_path, aks({"storage_account": "taken"})) == []
 
 
 def test_misspelt_region_is_a_finding_and_no_traceback(azure, tmp_path):

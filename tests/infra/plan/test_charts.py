@@ -92,7 +92,8 @@ def test_folder_holds_charts_as_helm_pull_saves_them(tmp_path):
 
 
 def test_users_values_keep_their_types_and_are_laid_over_ours(tmp_path):
-    (tmp_path / "gpu.yaml").write_text("toolkit: {enabled: false}\n")
+    (tmp_path / "gpu.yaml").write_text("toolkit: {enabled: false, version: 2026-01-01}\n")
     toolkit = charts(tmp_path, aks(addons={"gpu_operator": {"values": "gpu.yaml"}}))["gpu-operator"].values["toolkit"]
     assert toolkit["enabled"] is False
+    assert toolkit["version"] == "2026-01-01"
     assert toolkit["env"]

@@ -35,6 +35,11 @@ def test_flavors_select_and_tolerate_exactly_what_the_node_pools_have(tmp_path):
         assert flavors[pool.name].get("tolerations", []) == [queues.Taint.parse(t).toleration() for t in pool.taints]
 
 
+def test_users_own_gpu_taint_takes_the_place_of_the_platforms(tmp_path):
+    plan = plan_of(tmp_path, aks(pools=[A100 | {"taints": ["nvidia.com/gpu=true:NoSchedule"]}]))
+    assert plan.site.cluster.pools[1].taints == ["nvidia.com/gpu=true:NoSchedule"]
+
+
 def test_unlisted_size_works_when_the_file_gives_its_shape(tmp_path):
     shape = {"cpus": 24, "memory": 448, "gpus": 4, "gpu": "V100", "gpu_memory": 16}
     plan = plan_of(tmp_path, aks(pools=[{"name": "old", "size": "Standard_NC24s_v3", "shape": shape}]))
@@ -90,7 +95,7 @@ def test_record_holds_only_the_defaults_that_were_given_with_their_types(tmp_pat
     ("after", "cluster", "storage"),
     [
         (aks({"location": "westus3"}, users=[ALICE]), 'cluster.location was "eastus2"', "lose every adapter"),
-        (aks(name="other", users=[ALICE]), 'name was "demo" and is now "other"', "--delete-data"),
+        (aks(name="other", users=[ALICE]), 'name was "demo" and is now "other"', "pulumi stack init other"),
         (aks({"system_size": "D8s_v5"}, users=[ALICE]), "cluster.system_size", None),
         (aks({"storage_account": "mine"}, users=[ALICE]), None, "cluster.storage_account"),
         (aks(), "Entra sign-in", None),

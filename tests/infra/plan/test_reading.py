@@ -45,6 +45,12 @@ T4 = {"name": "t4", "size": "Standard_NC8as_T4_v3"}
     ("document", "said"),
     [
         (aks({"kind": "AKS"}), 'did you mean "aks"?'),
+        (aks(name=None), '"name" is missing'),
+        (aks(namespace="default"), "Kubernetes's own"),
+        (aks({"kubernetes": "1.29"}), "needs 1.33 or later"),
+        (aks(addons={"gpu_operator": "none"}), "no GPU works without it"),
+        (aks(pools=[A100 | {"labels": {"accelerator": "nvidia"}}]), "AKS reserves"),
+        (aks(pools=[A100 | {"taints": ["kubernetes.azure.com/scalesetpriority=spot:NoSchedule"]}]), "spot: true"),
         (aks(version=2), "version"),
         (aks(pools=[]), "pools"),
         (aks(pools=[A100 | {"min": 2}]), "min is 2, above max"),
@@ -90,9 +96,17 @@ def test_one_mistake_gives_one_fault_that_names_the_fix(tmp_path, document, said
     assert "\n" not in message
 
 
-def test_secret_typed_in_place_of_its_name_is_not_repeated(tmp_path):
-    message = refusal(tmp_path, existing(store="s3://bucket/", store_env=["AWS_SECRET_ACCESS_KEY=hunter2"]))
-    assert "never their values" in message
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"store_env": ["AWS_SECRET_ACCESS_KEY=hunter2"]}, "never their values"),
+        ({"defaults": {"env": {"HF_TOKEN": "hunter2"}}}, "env_secrets"),
+        ({"charts": "https://me:hunter2@charts.example/"}, "helm registry login"),
+    ],
+)
+def test_secret_in_the_file_is_refused_and_not_repeated(tmp_path, keys, said):
+    message = refusal(tmp_path, existing(store="s3://bucket/", store_secret="keys", **keys))
+    assert said in message
     assert "hunter2" not in message
     assert "\n" not in message
 

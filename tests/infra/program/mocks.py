@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 from dataclasses import dataclass
 
 import pulumi
@@ -52,7 +53,11 @@ class Run:
         return {(other.kind, other.name) for other in direct}.union(*map(self.needs, direct))
 
 
-def run_mocked(plan, *, preview=False, deployer=DEPLOYER):
+def token(claims):
+    return f"header.{base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip('=')}.unsigned"
+
+
+def run_mocked(plan, *, preview=False, deployer=DEPLOYER, is_person=True):
     run = Run([], [])
 
     class Azure(pulumi.runtime.Mocks):
@@ -66,6 +71,8 @@ def run_mocked(plan, *, preview=False, deployer=DEPLOYER):
             run.calls.append(args.token.rpartition(":")[2])
             if args.token.endswith("getClientConfig"):
                 return {"subscriptionId": SUBSCRIPTION, "objectId": deployer, "tenantId": "t", "clientId": "c"}
+            if args.token.endswith("getClientToken"):
+                return {"token": token({"oid": deployer} | ({"scp": "user_impersonation"} if is_person else {}))}
             return {"kubeconfigs": [{"name": "admin", "value": base64.b64encode(KUBECONFIG.encode()).decode()}]}
 
     class Recorder(mocks.MockMonitor):

@@ -89,7 +89,7 @@ def test_spot_pool_declares_what_azure_adds_so_that_a_second_up_has_no_change(ru
 
 def test_node_counts_are_left_to_the_autoscaler(run):
     assert all(list(pool.request.ignoreChanges) == ["count"] for pool in run.of("AgentPool").values())
-    assert list(run.of("ManagedCluster")["cluster"].request.ignoreChanges) == ["agentPoolProfiles"]
+    assert "agentPoolProfiles" in run.of("ManagedCluster")["cluster"].request.ignoreChanges
 
 
 def test_cluster_enforces_network_policies_and_offers_workload_identity(run):
@@ -123,7 +123,7 @@ def test_federated_credentials_are_made_one_after_another(plan):
 def test_with_entra_sign_in_up_uses_a_kubeconfig_that_cannot_prompt(run):
     cluster = run.of("ManagedCluster")["cluster"].inputs
     assert cluster["aadProfile"]["managed"] and cluster["disableLocalAccounts"] is False
-    assert set(run.calls) == {"getClientConfig", "listManagedClusterAdminCredentials"}
+    assert set(run.calls) == {"getClientConfig", "getClientToken", "listManagedClusterAdminCredentials"}
 
 
 def test_without_users_there_is_no_entra_sign_in(tmp_path):
@@ -132,7 +132,7 @@ def test_without_users_there_is_no_entra_sign_in(tmp_path):
 
 def test_first_preview_asks_for_no_credentials_of_a_cluster_that_is_not_there(plan):
     run = run_mocked(plan, preview=True)
-    assert run.calls == ["getClientConfig"]
+    assert run.calls == ["getClientConfig", "getClientToken"]
     assert "ClusterQueue/cluster-queue" in run.of("Object")
     assert isinstance(run.of("FederatedIdentityCredential")["jobs"].inputs["issuer"], Unknown)
 
@@ -161,12 +161,23 @@ def test_jobs_deployer_and_users_get_the_blob_role_on_the_container_before_the_u
     assert all(
         role.inputs["scope"].endswith("/blobServices/default/containers/llm-pipeline") for role in roles.values()
     )
+    assert roles[f"store-{DEPLOYER}"].inputs["principalType"] == "User"
     assert run.needs(run.of("Dataset")["data"]) >= {("RoleAssignment", name) for name in roles}
 
 
 def test_deployer_who_is_also_a_user_gets_the_role_once(plan):
     roles = run_mocked(plan, deployer=ALICE).of("RoleAssignment")
     assert set(roles) == {"store-jobs", f"store-{ALICE}", f"cluster-{ALICE}", "registry-nodes"}
+
+
+def test_each_role_names_its_principals_type_since_the_sdk_would_call_all_of_them_users(tmp_path):
+    users = [{"id": ALICE}, {"id": BOB, "group": True}, {"id": mocks.KUBELET, "service": True}]
+    roles = run_mocked(plan_of(tmp_path, aks(users=users)), is_person=False).of("RoleAssignment").values()
+    assert {(role.inputs["principalId"], role.inputs["principalType"]) for role in roles} == {
+        (ALICE, "User"),
+        (BOB, "Group"),
+        *((principal, "ServicePrincipal") for principal in (mocks.KUBELET, mocks.JOB_PRINCIPAL, DEPLOYER)),
+    }
 
 
 def test_nodes_may_pull_from_the_registry(run):
