@@ -26,7 +26,7 @@ def in_words(resource: str, amount: Decimal | int, *, more: bool = False) -> str
     number = f"{float(amount / _BINARY['Gi'] if in_bytes else amount):g}{' more' if more else ''}"
     if resource == "cpu" or resource in CARD_RESOURCES:
         return f"{number} {'CPU' if resource == 'cpu' else 'GPU'}{'' if amount == 1 else 's'}"
-    return f"{number} {'GiB ' if in_bytes else ''}of {resource}"
+    return f"{number} GiB of {resource}" if in_bytes else f"{number} {resource}"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import secrets
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,8 +15,8 @@ from pathlib import Path
 from workloads.errors import JobError, TuneyardError, UnavailableError
 from workloads.job.placement import Placement
 
-# A worker may still be waiting for its node, or installing requirements. Ray Train's own limit is 60 s.
-WORKER_START_SECONDS = 3600
+# A worker's first imports can be slow, on a cold disk. Ray Train's own limit is 60 s.
+WORKER_START_SECONDS = 600
 FIRST_ALL_REDUCE_SECONDS = 180.0
 
 
@@ -81,12 +82,14 @@ def _with_plain_errors(function: Callable[[], None]) -> None:
 
 def _on_ray_train(function: Callable[[], None], placement: Placement) -> None:
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(WORKER_START_SECONDS))
-    from ray.train import RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
 
     uses_gpus = _uses_gpus(placement)
-    if uses_gpus and placement.target != "local":
-        _require_gpus(placement.workers)
+    if placement.target != "local":
+        _await_pods(placement)
+        if uses_gpus:
+            _require_gpus(placement.workers)
 
     def work() -> None:
         first_all_reduce("cuda" if uses_gpus else "cpu")
@@ -96,12 +99,24 @@ def _on_ray_train(function: Callable[[], None], placement: Placement) -> None:
         trainer = TorchTrainer(
             lambda: _with_plain_errors(work),
             scaling_config=ScalingConfig(num_workers=placement.workers, use_gpu=uses_gpus),
-            run_config=RunConfig(storage_path=unused),
+            run_config=RunConfig(storage_path=unused, failure_config=FailureConfig(controller_failure_limit=0)),
         )
         try:
             trainer.fit()
         except TrainingFailedError as error:
             raise _first_cause(list(getattr(error, "worker_failures", {}).values()) or [error]) from None
+
+
+def _await_pods(placement: Placement) -> None:
+    """KubeRay's start-up deadline has lapsed by now, and a lost pod may find no node while the others idle."""
+    import ray
+
+    ray.init(ignore_reinit_error=True, logging_level=logging.WARNING)
+    give_up = time.monotonic() + placement.startup_minutes * 60
+    while ray.cluster_resources().get("CPU", 0) < placement.workers:  # each pod offers one for each of its workers
+        if time.monotonic() > give_up:
+            raise UnavailableError(f"a lost worker was not replaced within {placement.startup_minutes:g} minutes")
+        time.sleep(1)
 
 
 def _require_gpus(count: int) -> None:
@@ -118,7 +133,11 @@ def _require_gpus(count: int) -> None:
         return ""
 
     ask = ray.remote(num_gpus=1, scheduling_strategy="SPREAD")(fault)
-    if found := next(filter(None, ray.get([ask.remote() for _ in range(count)])), None):
+    try:
+        faults = ray.get([ask.remote() for _ in range(count)], timeout=WORKER_START_SECONDS)
+    except (ray.exceptions.GetTimeoutError, ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
+        raise WorkerLostError("a worker was lost") from None
+    if found := next(filter(None, faults), None):
         raise JobError(found)
 
 

@@ -107,7 +107,7 @@ def named(job: Job) -> Job:
 
 def task_of(job: Job) -> Task:
     secrets = travel.hub_token(job, os.environ) | travel.store_keys(job, os.environ)
-    secrets |= {name: value for name, value in job.env.items() if travel.SECRET_NAME.search(name)}
+    secrets |= {name: value for name, value in job.env.items() if travel.is_secret(name, value)}
     public: dict[str, object] = {"env": {name: value for name, value in job.env.items() if name not in secrets}}
     for key, variable in SIGNED_URLS.items():
         if (location := getattr(job, key)) and shown(location) != location:
@@ -131,6 +131,8 @@ def _travel_warnings(job: Job) -> Iterator[str]:
         return
     if hub.is_folder(job.model) and Path(job.model).exists():
         yield f"the model is a folder, which does not travel: the job's pods must have {job.model} too"
+    if travel.hub_token(job, os.environ) and not os.environ.get("HF_TOKEN"):
+        yield "your saved Hugging Face login goes into the job's Secret, where it stays until `delete`"
     if keys := travel.store_keys(job, os.environ):
         yield f"there is no store_secret, so the job's own Secret gets your {', '.join(sorted(keys))}"
     elif str(job.store).startswith("s3://") and not (job.store_secret or job.env_secrets):

@@ -14,9 +14,14 @@ from workloads.storage.runs import RunFolder
 
 log = logging.getLogger(__name__)
 
-SECRET_NAME = re.compile(r"(?i)(TOKEN|SECRET|PASSW(OR)?D|KEY|_SAS|_PAT|CREDENTIALS?|CONNECTION_STRING)$")
+_SECRET_NAME = re.compile(r"(?i)(TOKEN|SECRET|PASSW(OR)?D|KEY|_SAS|_PAT|CREDENTIALS?|CONNECTION_STRING)$")
 _S3_VARIABLES = re.compile(r"AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION)")
 _AZURE_VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Of an environment variable: by its name, or for a URL that has a password or a signature."""
+    return bool(_SECRET_NAME.search(name) or re.search(r"://([^/\s]*@|\S*\?)", value))
 
 
 def requirements() -> tuple[str, ...]:

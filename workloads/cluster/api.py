@@ -176,12 +176,17 @@ class Api:
                 cause = "no answer" if "timed out" in str(error) else str(error).rpartition(": ")[2]
             else:
                 self.warnings += [warning.partition(" - ")[2] for warning in answer.headers.getlist("Warning")]
+                if 300 <= answer.status < 400 or (
+                    answer.status < 300 and "html" in answer.headers.get("Content-Type", "")
+                ):
+                    raise InputError(f"{settings.host} is a web page, not the API server. Check context {context}.")
                 if answer.status < 300:
                     return answer.data
                 cause = _message(answer.data) or f"HTTP {answer.status}"
                 if answer.status == 401:
                     cause = f"the cluster does not accept the login of context {context}. Sign in again."
-                if answer.status < 500 and answer.status != 429:
+                # The server answers 500 for the log of a node that is away, which says nothing of the cluster.
+                if (answer.status < 500 and answer.status != 429) or (answer.status == 500 and path.endswith("/log")):
                     raise RefusedError(answer.status, cause, repeated)
             if time.monotonic() >= give_up:
                 raise UnavailableError(f"cannot reach the cluster of context {context} at {settings.host}: {cause}")
@@ -216,6 +221,8 @@ def _connect(kubeconfig: Path | Object | None, context: str | None) -> _Connecti
                 raise InputError(f'{files} has no context "{context}"{did_you_mean(context, known)}')
             context = context or config.list_kube_config_contexts(files)[1]["name"]
             config.load_kube_config(files, context, settings, persist_config=False)
+            if not (settings.api_key or settings.cert_file):
+                _refuse_failed_plugin(config.kube_config.KubeConfigMerger(files).config, context)
         else:
             config.load_incluster_config(settings)
     except (config.ConfigException, yaml.YAMLError, OSError, TypeError, AttributeError) as error:
@@ -223,6 +230,17 @@ def _connect(kubeconfig: Path | Object | None, context: str | None) -> _Connecti
         cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else str(error)
         raise NoClusterError(f"cannot use the kubeconfig {files}: {cause}") from None
     return _Connection(context or "in-cluster", settings, rest.RESTClientObject(settings).pool_manager)
+
+
+def _refuse_failed_plugin(kubeconfig: Any, context: str) -> None:
+    """The Kubernetes client logs such a failure, and goes on with no login."""
+    name = kubeconfig["contexts"].get_with_name(context)["context"].safe_get("user")
+    user = kubeconfig["users"].get_with_name(name, safe=True) if name else None
+    if user and (plugin := user["user"].safe_get("exec")):
+        raise NoClusterError(
+            f"context {context} signs in with {plugin['command']}, which is missing or failed. Install it (for "
+            "kubelogin: az aks install-cli), and sign in."
+        )
 
 
 def _connect_with(kubeconfig: Object, context: str | None) -> _Connection:

@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1/",
     "RAY_DISABLE_DOCKER_CPU_WARNING": "1",
+    "RAY_worker_niceness": "0",  # or training gives way to Ray's own daemons
 }
 _GPU_NODE_LABELS = ("nvidia.com/gpu.present", "kubernetes.azure.com/accelerator", "accelerator")
 # Starting Ray or pip takes a few processor-seconds, which a limit as low as a small request would stretch to a minute.

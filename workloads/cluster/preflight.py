@@ -1,12 +1,14 @@
 """What is asked of a cluster before anything is created in it. What the user may not read is passed over."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from queues.ledger import Ledger, Never, PodSet
 from queues.resources import in_words, quantity
 from queues.verdicts import condition
-from workloads.cluster.api import KINDS, KUEUE, Api
+from workloads.cluster.api import KINDS, KUEUE, Api, Object
 from workloads.cluster.layout import Layout, Site, allocatable, matching_nodes
 from workloads.cluster.pods import claims
 from workloads.errors import did_you_mean
@@ -50,6 +52,8 @@ def queue_faults(api: Api, placement: Placement, pod_sets: Sequence[PodSet]) -> 
     if placement.queue == NO_QUEUE:
         if placement.priority:
             yield "priority orders jobs in a queue, and queue is none. Leave one of them out"
+        if names := [queue["metadata"]["name"] for queue in api.visible("LocalQueue") or []]:
+            yield f"with queue none the job would take GPUs that Kueue counts as free. Choose: {', '.join(names)}"
         return
     if KUEUE not in api.groups:
         yield "this cluster has no Kueue. Install it, or set queue to none to run without one"
@@ -68,13 +72,21 @@ def queue_faults(api: Api, placement: Placement, pod_sets: Sequence[PodSet]) -> 
         yield f'namespace {api.namespace} has no queue "{placement.queue}"{hint} {choice}'
 
 
-def namespace_quota_faults(api: Api, pod_sets: Sequence[PodSet]) -> Iterator[str]:
+def namespace_quota_faults(api: Api, pods: Sequence[tuple[int, Object]]) -> Iterator[str]:
+    """`pods` are each kind of pod's count and spec."""
+    wanted: dict[str, Decimal] = defaultdict(Decimal)
+    for count, pod in pods:
+        wanted["pods"] += count
+        for side, amounts in pod["containers"][0]["resources"].items():
+            for resource, amount in amounts.items():
+                wanted[f"{side}.{resource}".removeprefix("requests.")] += quantity(amount) * count
     for quota in api.visible("ResourceQuota") or []:
+        if quota["spec"].get("scopes") or quota["spec"].get("scopeSelector"):
+            continue
         for key, most in quota["spec"].get("hard", {}).items():
-            resource = key.removeprefix("requests.")
-            wanted = Decimal(sum(pods.requests.get(resource, 0) for pods in pod_sets))
-            if wanted > quantity(most) and not (quota["spec"].get("scopes") or quota["spec"].get("scopeSelector")):
-                yield str(Never(resource, wanted, quantity(most), f"ResourceQuota {quota['metadata']['name']}"))
+            if (amount := wanted[key.removeprefix("requests.")]) > quantity(most):
+                holder = f"ResourceQuota {quota['metadata']['name']} ({key})"
+                yield str(Never(re.sub(r"^(requests|limits)\.", "", key), amount, quantity(most), holder))
 
 
 def node_faults(layout: Layout, site: Site) -> Iterator[str]:
@@ -104,7 +116,11 @@ def pool_faults(layout: Layout) -> Iterator[str]:
         yield str(Never(resource, Decimal(wanted), Decimal(layout.pool.total_gpus), f"pool {layout.pool.name}"))
 
 
-def warnings(api: Api, placement: Placement, layout: Layout) -> Iterator[str]:
+def warnings(api: Api, placement: Placement, layout: Layout, site: Site) -> Iterator[str]:
+    resource = layout.training.accelerator.resource
+    counts = {allocatable(node, resource)[1] for node in matching_nodes(site, layout.training.node_selector)} - {0}
+    if len(counts) > 1 and not layout.pool:
+        yield f"nodes have {min(counts)} to {max(counts)} GPUs, and pods are sized for the least. node_selector chooses"
     if placement.requirements and not placement.install:
         yield "requirements are not installed, since install is false"
     if not placement.network_policy:

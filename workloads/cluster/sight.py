@@ -44,7 +44,8 @@ class Sight:
     @cached_property
     def events(self) -> list[Object]:
         """Oldest first. Events carry no labels, so the job's are told by the names that KubeRay generates."""
-        ours = re.compile(rf"{re.escape(self._job['name'])}(-[a-z0-9]{{5}}(-(head|workers|rest).*)?)?")
+        # The job, its cluster or submitter, or a Ray pod, whose name KubeRay cuts short where the job's is long.
+        ours = re.compile(rf"{re.escape(self._job['name'])}(-[a-z0-9]{{0,5}}(-[-a-z]*(head|worker)-[a-z0-9]{{5}})?)?")
         found = [
             event
             for event in self._api.visible("Event") or []

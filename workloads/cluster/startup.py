@@ -1,5 +1,6 @@
 """What holds up an admitted job's pods, as one sentence with the fix. Pure."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from workloads.cluster.pods import PREPARE
 # The kubelet has by then tried three times, and pip tries each download nine times.
 HOPELESS_RESTARTS = 2
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_PULL_FAILED = "Failed to pull image"
 _PULL_FIX = "Check the image's name, and pull_secret"
 
 
@@ -54,11 +56,19 @@ def holdup(pods: Sequence[Object], events: Sequence[Object], nodes: Sequence[Obj
     return Holdup(f"starting Ray: {ready} of {len(pods)} pods are ready")
 
 
+def eviction(events: Sequence[Object]) -> str:
+    """Why a node last put out one of the job's pods, as when its disk is full."""
+    evicted = [event["message"] for event in events if event["reason"] == "Evicted"]
+    return f" (evicted: {evicted[-1].partition('. ')[0]})" if evicted else ""
+
+
 def last_trouble(events: Sequence[Object]) -> str:
     """What held up pods that are gone by now. The cluster keeps events for about an hour."""
     if pull := _pull_error(events):
         return f"{pull}. {_PULL_FIX}"
     warnings = [event for event in events if event.get("type") == "Warning" and event["reason"] != "Unhealthy"]
+    if any(f"failed container {PREPARE}" in event["message"] for event in warnings):
+        return "its requirements could not be installed, or its image does not suit. `smoke` shows the error"
     return warnings[-1]["message"].partition(" preemption:")[0].rstrip(".") if warnings else ""
 
 
@@ -67,12 +77,15 @@ def _container_fault(pod: Object, status: Object, events: Sequence[Object]) -> H
     image = pod["spec"]["containers"][0]["image"]
     if waiting.get("reason") in _PULL_FAULTS:
         error = _pull_error(_about(pod, events)) or f"cannot pull the image {image}: {waiting.get('message')}"
-        return Holdup(f"{error}. {_PULL_FIX}", hopeless=waiting["reason"] == "InvalidImageName")
+        tries = sum(e.get("count", 1) for e in _about(pod, events) if e.get("message", "").startswith(_PULL_FAILED))
+        refused = tries > HOPELESS_RESTARTS and bool(re.search("(?i)not found|unknown|unauthorized|denied", error))
+        return Holdup(f"{error}. {_PULL_FIX}", hopeless=refused or waiting["reason"] == "InvalidImageName")
     if waiting.get("reason") == "CreateContainerConfigError":
         return Holdup(f"cannot start its pods: {waiting.get('message')}")
     ended = status["state"].get("terminated") or (waiting and status.get("lastState", {}).get("terminated")) or {}
     role = pod["metadata"].get("labels", {}).get("ray.io/node-type", "submitter")
-    if "OOMKilled" in (ended.get("reason"), status.get("lastState", {}).get("terminated", {}).get("reason")):
+    earlier = {} if status.get("ready") else status.get("lastState", {}).get("terminated", {})  # it may have recovered
+    if "OOMKilled" in (ended.get("reason"), earlier.get("reason")):
         limit = pod["spec"]["containers"][0].get("resources", {}).get("limits", {}).get("memory", "its memory")
         key = "head_memory" if role == "head" and not _cards(pod) else "memory"
         return Holdup(f"its {role} ran out of memory at {limit}. Raise {key}", hopeless=role != "submitter")
@@ -80,14 +93,18 @@ def _container_fault(pod: Object, status: Object, events: Sequence[Object]) -> H
         return None
     said = (ended.get("message", "").strip().splitlines() or [f"status {ended['exitCode']}"])[-1]
     hopeless = status["name"] == PREPARE and status["restartCount"] >= HOPELESS_RESTARTS
-    if "ray: command not found" in said or ended.get("reason") == "StartError":
-        user = pod["spec"].get("securityContext", {}).get("runAsUser", "that the cluster assigned")
+    if re.search("ray: command not found|exec: .*(not found|permission denied)", said):
+        user = pod["spec"].get("securityContext", {}).get("runAsUser")
+        whose = f"user id {user}" if user else "the pod's user"
         return Holdup(
-            f"the image {image} has no python and ray that user id {user} can run ({said.rpartition('exec: ')[2]}). "
-            "Stock Ray images work only for id 1000. Set run_as_user to that, or use an image made for any id, such "
-            "as quay.io/modh/ray:2.53.0-py312-cu128 with ray_version 2.53.0",
+            f"the image {image} has no python and ray that {whose} can run ({said.rpartition('exec: ')[2]}). "
+            "Stock Ray images work only for id 1000. For any id, as on OpenShift, use an image such as "
+            "quay.io/modh/ray:2.53.0-py312-cu128, with ray_version 2.53.0",
             hopeless=hopeless,
         )
+    if ended.get("reason") == "StartError":
+        hint = ". Check the node's GPU driver" if "nvidia" in said else ""
+        return Holdup(f"its {role} cannot start on {pod['spec'].get('nodeName')}: {said}{hint}", hopeless=hopeless)
     return Holdup(said if status["name"] == PREPARE else f"its {role} stopped: {said}", hopeless=hopeless)
 
 
@@ -121,7 +138,7 @@ def _unscheduled(pod: Object, events: Sequence[Object], nodes: Sequence[Object] 
 
 
 def _pull_error(events: Sequence[Object]) -> str:
-    failures = [event["message"] for event in events if event.get("message", "").startswith("Failed to pull image")]
+    failures = [event["message"] for event in events if event.get("message", "").startswith(_PULL_FAILED)]
     if not failures:
         return ""
     image = failures[-1].split('"')[1]

@@ -36,6 +36,8 @@ def _requirement(text: str) -> str:
         requirement = Requirement(text)
     except InvalidRequirement:
         raise ValueError(f'"{text}" is not a requirement, such as einops==0.8.1') from None
+    if requirement.url and re.search(r"https?://([^/]*@|.*\?)", requirement.url):
+        raise ValueError(f"the URL of {requirement.name} has a credential, which would be stored with the job")
     if requirement.name.lower() == "ray":
         raise ValueError("Ray comes with the image, and every pod must keep that version. Choose another image")
     return text

@@ -39,3 +39,10 @@ def test_a_broken_kubeconfig_is_named_and_never_quoted(kubeconfig, content):
         Api("ray", kubeconfig=kubeconfig).get("RayJob", "job")
     assert str(kubeconfig) in str(raised.value)
     assert "s3cret" not in str(raised.value)
+
+
+def test_a_missing_sign_in_program_is_named(kubeconfig):
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "absent-login"}
+    kubeconfig.write_text(kubeconfig.read_text().replace('"token": "s3cret"', f'"exec": {json.dumps(plugin)}'))
+    with pytest.raises(InputError, match="signs in with absent-login, which is missing or failed"):
+        Api("ray", kubeconfig=kubeconfig).get("RayJob", "job")

@@ -43,3 +43,27 @@ def test_a_pod_killed_for_memory_is_not_worth_another_attempt():
     killed = {"name": "ray-worker", "state": {"running": {}}, "lastState": {"terminated": {"reason": "OOMKilled"}}}
     fault = startup.fault([pod("node", containerStatuses=[killed])], [])
     assert (fault.text, fault.hopeless) == ("its worker ran out of memory at 32Gi. Raise memory", True)
+
+
+def test_a_pod_that_has_recovered_from_it_is_left_alone():
+    earlier = {"terminated": {"reason": "OOMKilled"}}
+    recovered = {"name": "ray-worker", "ready": True, "state": {"running": {}}, "lastState": earlier}
+    assert startup.fault([pod("node", containerStatuses=[recovered])], []) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "tries", "hopeless"), [("not found", 3, True), ("not found", 2, False), ("i/o timeout", 9, False)]
+)
+def test_an_image_is_given_up_only_when_its_registry_keeps_refusing_it(error, tries, hopeless):
+    pulling = {"name": "prepare", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
+    failed = event("Failed", f'Failed to pull image "ray": {error}') | {"count": tries}
+    assert startup.fault([pod("node", initContainerStatuses=[pulling])], [failed]).hopeless is hopeless
+
+
+def test_a_node_whose_driver_is_not_loaded_is_named_and_the_image_is_not_blamed():
+    ended = {"reason": "StartError", "exitCode": 128, "message": "nvidia-container-cli: driver not loaded"}
+    fault = startup.fault(
+        [pod("gpu-0", containerStatuses=[{"name": "ray-worker", "state": {"terminated": ended}}])], []
+    )
+    assert fault.text.startswith("its worker cannot start on gpu-0: nvidia-container-cli")
+    assert not fault.hopeless

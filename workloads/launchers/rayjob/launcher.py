@@ -96,7 +96,7 @@ class RayJobLauncher:
         too_large = [*preflight.node_faults(pods, self.site)]
         faults = [*denied, *preflight.reference_faults(api, placement), *too_large]
         faults += [*preflight.queue_faults(api, placement, charged)] or preflight.pool_faults(pods)
-        faults += preflight.namespace_quota_faults(api, charged)
+        faults += preflight.namespace_quota_faults(api, list(pod_specs(objects[-1])))
         faults += [] if denied else self._name_faults(task.name, objects[-2]["metadata"]["name"])
         faults = faults or self._server_faults(objects)
         if len(faults) > 1:
@@ -104,7 +104,10 @@ class RayJobLauncher:
         if faults:
             raise InputError(faults[0])
         old = ["this KubeRay is older than 1.6, and keeps no start-up deadline"]
-        return [*preflight.warnings(api, placement, pods), *(old if "preRunningDeadline" in str(api.warnings) else [])]
+        return [
+            *preflight.warnings(api, placement, pods, self.site),
+            *(old if "preRunningDeadline" in str(api.warnings) else []),
+        ]
 
     def start(self, task: Task) -> None:
         *parts, ray_job = self.manifests(task)
@@ -207,14 +210,20 @@ class RayJobLauncher:
             return [f"{name} is still {state}. Follow it with `wait {name}`, `cancel {name}`, or choose another name"]
         if configmap == record.CONFIGMAP:
             return [f"ConfigMap {configmap} is the platform's record. Choose another CONFIGMAP_NAME"]
-        return [
-            f"ConfigMap {configmap} holds the code of {job['metadata']['name']}, which is still live. "
-            "Unset CONFIGMAP_NAME (configmap_name), and each job gets its own"
+        holders = [
+            job["metadata"]["name"]
             for job in self.api.visible("RayJob") or []
             if job["metadata"]["name"] != name
-            and configmap in _configmaps(job)
+            and any(_mounts(pod, configmap) for _, pod in pod_specs(job))
             and not self._judged(job)[0].state.final
+        ] or [
+            f"pod {pod['metadata']['name']}"
+            for pod in self.api.visible("Pod", labelSelector=f"!{JOB_LABEL}", fieldSelector="status.phase=Running")
+            or []
+            if _mounts(pod["spec"], configmap)
         ]
+        fix = "Unset CONFIGMAP_NAME (configmap_name), and each job gets its own"
+        return [f"ConfigMap {configmap} holds the code of {each}, which is still live. {fix}" for each in holders[:1]]
 
     def _server_faults(self, objects: list[Object]) -> list[str]:
         faults = []
@@ -227,8 +236,8 @@ class RayJobLauncher:
         return faults
 
 
-def _configmaps(job: Object) -> set[str]:
-    return {v["configMap"]["name"] for _, pod in pod_specs(job) for v in pod.get("volumes", []) if "configMap" in v}
+def _mounts(pod: Object, configmap: str) -> bool:
+    return any(volume.get("configMap", {}).get("name") == configmap for volume in pod.get("volumes", []))
 
 
 def _note_name(name: str) -> str:

@@ -26,7 +26,7 @@ def manifests(task: Task, site: Site, now: float) -> list[Object]:
     placement = task.placement
     configmap, secret = placement.configmap_name or f"{task.name}-code", f"{task.name}-secrets"
     code = base64.b64encode(bundle(task.command, task.files, task.requirements, placement)).decode()
-    secrets = [*filter(None, [placement.store_secret]), *placement.env_secrets, *([secret] if task.secrets else [])]
+    secrets = [*([secret] if task.secrets else []), *filter(None, [placement.store_secret]), *placement.env_secrets]
     environment = {}
     if placement.max_hours and placement.queue == NO_QUEUE:
         # KubeRay's own deadline starts again with each retry, and without Kueue nothing else adds them up.
@@ -45,7 +45,9 @@ def manifests(task: Task, site: Site, now: float) -> list[Object]:
         objects.append(named("networking.k8s.io/v1", "NetworkPolicy", f"{task.name}-ray", spec=_policy(task, site)))
     if task.secrets:
         objects.append(named("v1", "Secret", secret, immutable=True, stringData=dict.fromkeys(task.secrets, HIDDEN)))
-    return [*objects, named("v1", "ConfigMap", configmap, immutable=True, binaryData={BUNDLE_KEY: code}), ray_job]
+    # The AKS sample's own scripts apply over a ConfigMap of the name that the user chose.
+    frozen = placement.configmap_name is None
+    return [*objects, named("v1", "ConfigMap", configmap, immutable=frozen, binaryData={BUNDLE_KEY: code}), ray_job]
 
 
 def pod_sets(ray_job: Object) -> list[PodSet]:

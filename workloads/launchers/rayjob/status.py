@@ -86,9 +86,8 @@ def _under_way(job: Object, sight: Sight) -> Judgement:
     text = "; ".join(parts) + attempt
     if started:
         has_head = any(pod["metadata"]["labels"].get("ray.io/node-type") == "head" for pod in ready)
-        return Judgement(
-            State.STARTING, f"lost {'a worker' if has_head else 'its head'}; {text.removeprefix('admitted, ')}"
-        )
+        lost = f"lost {'a worker' if has_head else 'its head'}{startup.eviction(sight.events)}"
+        return Judgement(State.STARTING, f"{lost}; {text.removeprefix('admitted, ')}")
     return Judgement(State.STARTING if holdup.placed else State.ADMITTED, text)
 
 
@@ -99,7 +98,9 @@ def _ended(job: Object, sight: Sight) -> Judgement:
     if status["jobDeploymentStatus"] == "Complete" and status.get("jobStatus") == "SUCCEEDED":
         return Judgement(State.SUCCEEDED, "succeeded")
     if reason == "PreRunningDeadlineExceeded":
-        cause = startup.last_trouble(sight.events) or "If nodes or installs are slow, raise startup_minutes"
+        cause = (
+            startup.last_trouble(sight.events) or "the cluster shows no cause. Run `smoke`, or raise startup_minutes"
+        )
         minutes = spec["preRunningDeadlineSeconds"] / 60
         return Judgement(
             State.FAILED, f"did not start within {minutes:.3g} minutes{attempts}, and freed its quota: {cause}"

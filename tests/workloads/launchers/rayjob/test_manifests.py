@@ -186,10 +186,11 @@ def test_a_dry_run_needs_no_cluster_and_imports_neither_torch_nor_ray(tmp_path):
 def test_secrets_are_in_no_manifest_and_local_data_is_named_by_its_place_in_the_store(tmp_path):
     keys = {"AWS_ACCESS_KEY_ID": "s3cret", "AWS_SECRET_ACCESS_KEY": "s3cret"}
     flags = ["--target=rayjob", "--name=job", "--store=s3://bucket/", "--data=my rows.jsonl", "--env=HF_TOKEN=s3cret"]
+    flags.append("--env=PIP_INDEX_URL=https://me:s3cret@index.example/")
     objects = dry_run(*flags, "--eval-data=pvc://work/val.jsonl", cwd=tmp_path, env=keys)
 
     settings = unzipped(objects, "task/job.json")["settings"]
-    assert objects[1]["stringData"].keys() == {"HF_TOKEN", *keys}
+    assert objects[1]["stringData"].keys() == {"HF_TOKEN", "PIP_INDEX_URL", *keys}
     assert "s3cret" not in json.dumps([objects, settings])
     assert (settings["data"], settings["volumes"]) == ("s3://bucket/runs/job/data/my_rows.jsonl", ["work"])
 
@@ -202,6 +203,7 @@ def test_secrets_are_in_no_manifest_and_local_data_is_named_by_its_place_in_the_
         ("--memory=32", "Give a unit, as in 32Gi"),
         ("--requirements=Ray[train]==2.60", "Ray comes with the image"),
         ("--package-index=https://me:s3cret@index.example/", "Set it in a Secret"),
+        ("--requirements=x @ git+https://s3cret@host.example/x.git", "the URL of x has a credential"),
         ("--pool=a100", "publishes no pools"),
     ],
 )

@@ -272,14 +272,19 @@ def test_every_missing_thing_is_reported_at_once_and_nothing_is_created(bed, lau
 
 def test_missing_rights_and_a_namespaces_own_quota_are_found_before_anything_is_created(bed, launcher):
     rules = [rule for rule in access.namespace_rules() if rule["resources"] != ["networkpolicies"]]
-    quota = manifest("v1", "ResourceQuota", "gpus", "narrow", spec={"hard": {f"requests.{GPU}": "2"}})
+    quota = manifest(
+        "v1", "ResourceQuota", "gpus", "narrow", spec={"hard": {f"requests.{GPU}": "2", "limits.cpu": "5", "pods": "3"}}
+    )
     bed.apply(*platforms.namespace("narrow", rules), quota)
     theirs = RayJobLauncher(Api("narrow", kubeconfig=bed.kubeconfig_of("narrow", "submitter")))
 
     said = refusal(theirs, task("denied", namespace="narrow", queue="none"))
 
     assert "you may not create networkpolicies, delete networkpolicies in namespace narrow" in said
-    assert "needs 4 GPUs, ResourceQuota gpus has 2" in said
+    assert f"needs 4 GPUs, ResourceQuota gpus (requests.{GPU}) has 2" in said
+    assert "needs 12 CPUs with its head and submitter, ResourceQuota gpus (limits.cpu) has 5 CPUs" in said
+    assert "needs 6 pods" in said
+    assert "Kueue counts as free. Choose: " in refusal(launcher, task("round", queue="none"))
 
 
 def test_the_aks_samples_queues_variables_and_configmap_name_are_honoured(bed, launcher, tmp_path):
