@@ -178,16 +178,27 @@ def _parquet(file: IO[bytes], name: str) -> Iterator[Record]:
 
     try:
         batches = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(batch_size=64)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        rows = (row for batch in batches for row in _as_typed(batch).to_pylist(maps_as_pydicts="strict"))
+        for number, row in enumerate(rows, 1):
             yield Place(name, number, "row"), {column: _without_padding(cell) for column, cell in row.items()}
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{name} is a damaged or unfinished Parquet file ({error}). Copy it again.") from error
+    except (OverflowError, ValueError, KeyError) as error:
+        raise InputError(f"{name} holds a value that cannot be read ({error}). Drop its column.") from error
+
+
+def _as_typed(batch: Any) -> Any:
+    """Widened directly, the 32-bit number 0.1 would become 0.10000000149011612."""
+    for index, column in enumerate(batch.columns):
+        if column.type == "float32":
+            batch = batch.set_column(index, batch.schema.names[index], column.cast("string").cast("float64"))
+    return batch
 
 
 def _without_padding(value: Any) -> Any:
     """Parquet gives each object every key that any other in its column has, as null."""
     if isinstance(value, dict):
-        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+        return {str(key): _without_padding(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_without_padding(item) for item in value]
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -13,7 +13,7 @@ from workloads.data.encoder import Encoder
 from workloads.data.example import Dataset
 from workloads.data.faults import Faults, counted
 from workloads.data.layout import Part
-from workloads.data.reading import FIX_OR_SKIP, Data, Row
+from workloads.data.reading import FIX_OR_SKIP, Data, Row, not_trained_on
 from workloads.data.shelf import Shelf
 from workloads.errors import InputError
 from workloads.job.source import Source
@@ -199,7 +199,7 @@ def _warnings(encoder: Encoder, unused: set[str]) -> Iterator[str]:
     if cut := encoder.counts["cut"]:
         yield f"{counted(cut, 'row')} cut to {encoder.limit:,} tokens. A cut answer does not teach the model to stop."
     if unused:
-        yield f"Columns that are not trained on: {', '.join(sorted(unused))}. --prompt and --response can name them."
+        yield not_trained_on(unused)
     if not encoder.chat.has_template:
         yield 'The model has no chat template, so turns are written as "User:" and "Assistant:" lines.'
     for kind, instead in _ADAPTED.items():

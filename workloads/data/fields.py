@@ -29,6 +29,11 @@ SPELLINGS = {
 
 USE_TEMPLATES = 'say which to use, as in --prompt "{question}" --response "{answer}"'
 _TURNS_AS_JSON = re.compile(r'\s*(\[\s*)?\{.*"(role|from|messages)"\s*:', re.DOTALL)
+# As pandas writes a list of turns into a CSV file, or as a spreadsheet cuts a long one short.
+_MEANT_AS_TURNS = re.compile(
+    r"""\s*\[\s*\{\s*(['"]content['"].*?)?['"](role|from)['"]\s*:\s*['"](system|user|human|assistant|gpt)['"]""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -103,11 +108,14 @@ class Fields:
         value = self.take(part)
         if isinstance(value, str):
             # A table holds turns as JSON text. But an answer to a plain prompt may well be JSON that is to be learned.
-            if not _TURNS_AS_JSON.match(value) or (part == "response" and not self.structure("prompt")):
+            meant = _MEANT_AS_TURNS.match(value)
+            if not (meant or _TURNS_AS_JSON.match(value)) or (part == "response" and not self.structure("prompt")):
                 return None
             try:
-                value = unpacked(value, part)
+                value = unpacked(value, f'"{self.name(part)}"')
             except BadRow:
+                if meant:
+                    raise
                 return None
         first = value[0] if isinstance(value, list) and value else value
         keys = set(fields_of(first, f'"{self.name(part)}"')) if isinstance(first, dict) else set()

@@ -27,6 +27,8 @@ class Format:
         self._placed = {column for template in self._templates.values() for column in template.columns}
         self.unused: set[str] = set()
         """Some of the columns that held something and were not read."""
+        self.unseen = set(naming.columns.values())
+        """The columns that dataset_info.json names and no row has had."""
 
     def lacks(self, columns: Collection[str]) -> str | None:
         """Why rows with these columns cannot be read, if they cannot."""
@@ -50,6 +52,7 @@ class Format:
 
     def conversation(self, record: Any) -> Conversation:
         values = {"messages": record} if isinstance(record, list) else fields_of(record, "the row")
+        self.unseen.difference_update(values)
         if problem := self.lacks(values):
             inside = next((name for name, value in values.items() if self._are_rows(value)), None)
             raise BadRow(f"the rows are inside {quoted(inside)}; save that list alone" if inside else problem)
@@ -64,6 +67,11 @@ class Format:
         return isinstance(first, dict) and not self.lacks(fields_of(first, "the row"))
 
     def _from_templates(self, row: Fields) -> Conversation:
+        columns = {part: self._templates[part].alone for part in ("prompt", "response")}
+        cells = {column: row.values[column] for column in columns.values() if column}
+        if len(cells) == len(columns) and any(isinstance(cell, list) for cell in cells.values()):  # of turns
+            messages = _dialogue(Fields(cells, Naming(columns, row.naming.tags)))
+            return Conversation(linked(self._with_system("", messages, row)), tools_of(row.take("tools")))
         messages = []
         for part, role in (("prompt", "user"), ("response", "assistant")):
             template = self._templates[part]
@@ -110,13 +118,23 @@ def _refuse_what_would_be_lost(row: Fields) -> None:
 def _dialogue(row: Fields) -> list[Message]:
     messages = _opening(row)
     if not row.has("messages") or (row.has("response") and messages[-1]["role"] != "assistant"):
-        messages += row.turns("response", "assistant")
+        answer = row.turns("response", "assistant")
+        repeats = answer[0]["role"] in ("system", "user") and messages[-1]["role"] == "user"
+        messages = _joined(messages, answer) if repeats else messages + answer
     name = row.name("messages" if row.has("messages") else "response")
     if not Conversation(messages).answers:
         raise BadRow(f'"{name}" has no assistant turn to learn from; add one after the user\'s')
     if messages[-1]["role"] in ("user", "system"):
         raise BadRow(f'"{name}" ends with a {messages[-1]["role"]} turn; answer it or remove it')
     return messages
+
+
+def _joined(prompt: list[Message], turns: list[Message]) -> list[Message]:
+    """`turns` hold a prompt of their own, which repeats `prompt` with or without its system turn."""
+    system = [turn for turn in prompt[:1] if turn["role"] == "system" != turns[0]["role"]]
+    if any(turn not in system + turns for turn in prompt):
+        raise BadRow("the answer's turns begin with another prompt than the row's; keep one")
+    return system + turns
 
 
 def _opening(row: Fields) -> list[Message]:
@@ -163,6 +181,8 @@ def _pair(row: Fields) -> tuple[list[Message], list[Message], list[Message]]:
         last = min(len(chosen), len(rejected)) - 1
         shared = next((index for index in range(last) if chosen[index] != rejected[index]), last)
         messages, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        if messages and row.structure("prompt"):
+            messages = _joined(_opening(row), messages)
     if not messages or any(side[0]["role"] != "assistant" for side in (chosen, rejected)):
         raise BadRow(f'"{row.name("chosen")}" and "{row.name("rejected")}" must be answers to one prompt')
     return messages, chosen, rejected

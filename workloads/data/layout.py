@@ -24,6 +24,7 @@ DATA_FILE = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?$", re.IGNO
 _NOT_DATA = re.compile(r"(^|/)([._~]|(dataset_infos?|dataset_dict|state|manifest|metadata)\.json$)")
 # As the datasets library and Spark number them. A v2 is another version, not another shard.
 _SHARD = re.compile(r"(?<=part)-\d{5}[^/]*$|(?<![^/])\d+$|[-_.]\d+(-of-\d+)?(-[0-9a-f]{8,})?$")
+_NUMBER = re.compile(r"[-_.](\d+)(-of-(\d+))?(-[0-9a-f]{8,})?$")
 _SPLITS = {
     "train": {"train", "training"},
     "val": {"val", "valid", "validation", "dev", "eval", "evaluation"},
@@ -70,11 +71,24 @@ def layout_of(files: Collection[str], read: Callable[[str], bytes], where: str, 
     for file in sorted(files):
         if (suffix := DATA_FILE.search(file)) and not _NOT_DATA.search(file):
             sets.setdefault(_SHARD.sub("", file[: suffix.start()]) + suffix[0], []).append(Part(file))
+    for name in [name for name, parts in sets.items() if parts[1:] and not _is_whole(parts)]:
+        sets |= {part.file: [part] for part in sets.pop(name)}
     if not sets:
         raise InputError(f"{where} holds no JSON Lines, JSON, CSV, TSV or Parquet file. Name the file with the rows.")
     splits = {name: _split(name) for name in sets}
     train, held_out = ([part for name in names for part in sets[name]] for names in _chosen(splits, where, source))
     return Layout(train, held_out)
+
+
+def _is_whole(shards: list[Part]) -> bool:
+    """Not if one is missing, or if the numbers are sizes or dates, as in train_100 and train_1000."""
+    stems = [DATA_FILE.sub("", shard.file) for shard in shards]
+    if all(re.search(r"(^|/)(part-\d{5}[^/]*|\d+)$", stem) for stem in stems):  # Spark leaves out empty parts
+        return True
+    found = [match for stem in stems if (match := _NUMBER.search(stem))]
+    numbers = sorted(int(match[1]) for match in found)
+    totals = {int(match[3]) for match in found if match[3]}
+    return numbers in ([*range(len(stems))], [*range(1, len(stems) + 1)]) and totals <= {len(stems)}
 
 
 def _split(name: str) -> str | None:

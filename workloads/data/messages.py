@@ -17,9 +17,17 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
-MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+MEDIA = tuple(
+    kind + form + plural
+    for kind in ("image", "img", "audio", "video")
+    for form in ("", "_url", "_path", "_file")
+    for plural in ("", "s")
+)
 MOST_TURNS = 2000
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_WEIGHT = ("weight", "train", "training", "loss")
 
 
 @dataclass(frozen=True)
@@ -73,19 +81,25 @@ def tools_of(value: Any) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow('"tools" holds one with no "name"; give each tool a name')
         described = {key: item for key, item in function.items() if key != "type"}
+        if "input_schema" in described:  # Anthropic's name, for which chat templates do not look
+            described.setdefault("parameters", described.pop("input_schema"))
         tools.append({"type": "function", "function": json_of(described, '"tools"')})
     return tools
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
     for key, value in fields.items():
-        if key in MEDIA and not is_blank(value):
+        if key in MEDIA and not is_blank(value) and value != "[]":
             raise BadRow(f'"{key}" cannot be trained on, only text; remove it')
 
 
 def _turn(fields: dict[str, Any], tags: Tags) -> Message:
+    if isinstance(more := fields.get("additional_kwargs"), dict):  # where LangChain keeps calls and reasoning
+        fields = more | {key: value for key, value in fields.items() if not is_blank(value) or key not in more}
     refuse_media(fields)
     refuse_misspelt(fields, ("tool_calls", "function_call", "reasoning_content", "weight"))
+    if offered := [key for key in ("tools", "functions") if fields.get(key)]:
+        raise BadRow(f'"{offered[0]}" is inside a turn; move it beside the list of turns')
     role = _role(fields, tags)
     key = next((key for key in tags.content if fields.get(key) is not None), tags.content[0])
     content, calls = fields.get(key), list_of(fields.get("tool_calls"), '"tool_calls"')
@@ -110,11 +124,16 @@ def _turn(fields: dict[str, Any], tags: Tags) -> Message:
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
     message |= {key: text_of(fields[key], f'"{key}"') for key in ("name", "tool_call_id") if fields.get(key)}
-    if fields.get("weight") not in (None, 0, 1, "0", "1"):
-        raise BadRow(f'"weight" is {quoted(fields["weight"])}; expected 0 or 1')
-    if role == "assistant" and fields.get("weight") in (0, "0"):
+    if not _is_trained(fields) and role == "assistant":
         message["weight"] = 0
     return message
+
+
+def _is_trained(fields: dict[str, Any]) -> bool:
+    for key in _WEIGHT:
+        if fields.get(key) not in (None, 0, 1, "0", "1"):
+            raise BadRow(f'"{key}" is {quoted(fields[key])}; expected 0 or 1')
+    return not any(fields.get(key) in (0, "0") for key in _WEIGHT)
 
 
 def _role(fields: dict[str, Any], tags: Tags) -> str:
@@ -130,8 +149,12 @@ def _role(fields: dict[str, Any], tags: Tags) -> str:
 
 def _is_in_parts(content: Any) -> bool:
     """Whether a tool's result is content in parts, and not a list that the tool returned."""
-    kinds = ("text", "input_text", "output_text", "input_image", *MEDIA)
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") in kinds for part in content)
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return any(
+        part.get("type") in ("input_image", *MEDIA)
+        or (part.get("type") in _TEXT_PARTS and part.keys() <= {"type", "text", "annotations", "cache_control"})
+        for part in parts
+    )
 
 
 def _content(content: Any, name: str) -> tuple[str, str]:
@@ -143,7 +166,9 @@ def _content(content: Any, name: str) -> tuple[str, str]:
     for part in content:
         fields = {"text": part} if isinstance(part, str) else fields_of(part, f"a part of {name}")
         kind = plain_name(text_of(fields.get("type") or "text", '"type"'))
-        if kind not in ("text", "input_text", "output_text", "refusal", *_REASONING):
+        if kind in ("tool_use", "tool_result"):
+            raise BadRow(f'{name} has a part of type "{kind}"; write calls in "tool_calls", and results as tool turns')
+        if kind not in (*_TEXT_PARTS, "refusal", *_REASONING):
             raise BadRow(f"{name} has a part of type {quoted(kind)}; only text can be trained on, so remove it")
         refuse_media(fields)
         words = next((fields[key] for key in ("text", kind) if fields.get(key) is not None), None)
@@ -155,11 +180,14 @@ def _content(content: Any, name: str) -> tuple[str, str]:
 
 def _call(value: Any) -> dict[str, Any]:
     fields = fields_of(unpacked(value, "a tool call"), "a tool call")
-    function = fields_of(fields.get("function") or fields, '"function"')
+    function = fields | fields_of(fields.get("function") or {}, '"function"')
     if not (name := text_of(function.get("name"), '"name"')):
         raise BadRow('a tool call has no "name"; name the function')
-    given = function.get("arguments", function.get("parameters"))
-    arguments = json_of({} if is_blank(given) else unpacked(given, '"arguments"'), '"arguments"')
+    given = next((function[key] for key in _ARGUMENTS if not is_blank(function.get(key))), None)
+    others = function.keys() - {"id", "call_id", "index", "type", "function", "name"}
+    if given is None and (unknown := sorted(key for key in others if not is_blank(function[key]))):
+        raise BadRow(f'the call of {quoted(name)} has {quoted(unknown[0])} and no "arguments"; put its arguments there')
+    arguments = json_of({} if given is None else unpacked(given, '"arguments"'), '"arguments"')
     if not isinstance(arguments, dict):
         raise BadRow(f'"arguments" of {quoted(name)} is not an object; write {{"name": value}}')
     spelt = given if isinstance(given, str) and arguments else json.dumps(arguments, ensure_ascii=False)

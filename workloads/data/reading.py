@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from workloads.data.containers import records
 from workloads.data.conversation import Conversation
-from workloads.data.faults import BadRow, Faults, Place
+from workloads.data.faults import BadRow, Faults, Place, quoted
 from workloads.data.formats import Format
 from workloads.data.layout import INFO, Layout, Part, layout_of
 from workloads.data.values import LONGEST_ROW, TOO_BIG, TOO_DEEP
@@ -26,8 +26,8 @@ def conversations(
 ) -> Iterator[Conversation]:
     """A file's rows, or a folder's training rows. The bad ones are raised together, after the last good one; if
     `source` asks to skip them, `warn` is told instead. `name` is what messages call `path`."""
-    data, faults, good = Data.at(path, source, name), Faults(), 0
-    for row in data.rows(data.training, faults, set()):
+    data, faults, unused, good = Data.at(path, source, name), Faults(), set[str](), 0
+    for row in data.rows(data.training, faults, unused):
         good += 1
         yield row.conversation
     if faults and not (source.skip_bad_rows and good):
@@ -36,6 +36,13 @@ def conversations(
         raise InputError(f"{data.name} has no rows")
     if faults:
         warn("\n".join(faults.lines("skipped")))
+    if unused:
+        warn(not_trained_on(unused))
+
+
+def not_trained_on(columns: set[str]) -> str:
+    names = ", ".join(quoted(column)[1:-1] for column in sorted(columns))
+    return f"Columns that are not trained on: {names}. --prompt, --response and --system can name them."
 
 
 class Row(NamedTuple):
@@ -86,7 +93,7 @@ class Data:
         """The good rows. The others go to `faults`, and the columns that were not read to `unused`."""
         for part in parts:
             name = f"{self.name}/{part.file}" if self.is_folder else self.name
-            form, count = Format(self.source, part.naming), 0
+            form, count, earlier = Format(self.source, part.naming), 0, len(faults)
             for place, record in records(self.root / part.file, name, self.source.encoding, form.lacks):
                 faults.rows[name] = count = count + 1
                 try:
@@ -94,6 +101,8 @@ class Data:
                 except BadRow as problem:
                     faults.add(place, str(problem))
             unused |= form.unused
+            if form.unseen and count > len(faults) - earlier:  # where every row is bad, their faults say more
+                raise InputError(f"{INFO} names {quoted(min(form.unseen))}, which no row of {name} has. Correct it.")
 
 
 def _files_in(root: Path) -> Iterator[str]:

@@ -16,6 +16,9 @@ Lacks = Callable[[Collection[str]], str | None]
 HEADER_WITHIN = 100
 """Lines."""
 _NAME = re.compile(r"[\w.]{1,40}")
+_RULE = re.compile(r"(?=.*[|+])(?=.*---)[-|+: ]+")
+_HEADER_LINES, _LONGEST_NAME = 10, 1000
+_SWALLOWED = "a quote opens here and takes in later lines that look like rows; remove it, or save the file as CSV"
 _UNPAIRED = 'a cell\'s quotes do not pair up; enclose it in quotes, and write a quote in it as ""'
 
 
@@ -23,7 +26,7 @@ def rows(head: str, lines: Iterator[str], name: str, lacks: Lacks) -> Iterator[R
     """`head` is the start of the text that `lines` gives in full."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     number, header, dialect = _header(head, name, lacks)
-    columns = [plain_name(cell) for cell in header]
+    columns = _names(header)
     width = max(index for index, column in enumerate(columns, 1) if column)
     if repeated := [column for column in columns if column and columns.count(column) > 1]:
         raise InputError(f"{Place(name, number)}: the column {quoted(repeated[0])} is there twice. Rename one.")
@@ -33,31 +36,50 @@ def rows(head: str, lines: Iterator[str], name: str, lacks: Lacks) -> Iterator[R
         elif any(cell.strip() for cell in cells[width:]):
             fix = f"put quotes round a cell that holds a {quoted(dialect['delimiter'])}, or name the column"
             yield place, BadRow(f"{len(cells)} cells under {width} columns; {fix}")
-        elif cells != header and any(cell.strip() for cell in cells):
+        elif cells and _names(cells[:1])[0] in columns and sorted(_names(cells)) == sorted(columns):
+            columns = _names(cells)  # files joined end to end may differ in their order
+        elif any(cell.strip() for cell in cells):
             # Spreadsheets leave out the empty cells at the end of a row.
             named = itertools.zip_longest(columns[:width], cells[:width], fillvalue="")
             yield place, {column: cell for column, cell in named if column}
 
 
+def _names(cells: list[str]) -> list[str]:
+    return [plain_name(cell[:_LONGEST_NAME]) for cell in cells]
+
+
 def _header(head: str, name: str, lacks: Lacks) -> tuple[int, list[str], dict[str, Any]]:
-    """The first row that holds the columns we need: its line, its cells, and the dialect in which it does."""
+    """The first row that holds the columns we need: its last line, its cells, and the dialect in which it does."""
     likeliest: list[str] = []
-    for number, line in enumerate(head.split("\n", HEADER_WITHIN)[:HEADER_WITHIN], 1):
+    lines = [f"{line}\n" for line in head.split("\n", HEADER_WITHIN)[:HEADER_WITHIN]]
+    for index, line in enumerate(lines):
         readings = []
         for delimiter in ",\t;|":
             spaced = line.count(f"{delimiter} ") == line.count(delimiter) > 0
             dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
-            readings.append((next(csv.reader([line], **dialect), []), dialect))
+            reader = csv.reader(lines[index : index + _HEADER_LINES], **dialect)  # a name may be wrapped
+            readings.append((next(reader, []), index + reader.line_num, dialect))
         readings.sort(key=lambda reading: -len(reading[0]))
-        for cells, dialect in readings:
+        for cells, number, dialect in readings:
             columns = [plain_name(cell) for cell in cells if cell.strip()]
-            if columns and lacks(columns) is None:
+            if not columns or lacks(columns):
+                continue
+            if _RULE.fullmatch("".join(lines[number : number + 1]).strip()):
+                raise InputError(f"{name} is a table drawn as text, whose cells are padded. Save it as CSV.")
+            # A title may happen to be a column's name, as "Conversations" is.
+            if columns[1:] or not _has_header(lines[number:], columns[0], lacks):
                 return number, cells, dialect
         # For the message alone: a header is wider than a title, and has no punctuation.
         names = [plain_name(cell) for cell in readings[0][0] if cell.strip()]
         if not likeliest or (len(names) > len(likeliest) and all(map(_NAME.fullmatch, names))):
             likeliest = names
     raise InputError(f"{name}: {lacks(likeliest)}")
+
+
+def _has_header(lines: list[str], without: str, lacks: Lacks) -> bool:
+    """Whether one of `lines`, JSON aside, holds the columns we need even `without` that one."""
+    rows = (_names(re.split("[,\t;|]", line.replace('"', ""))) for line in lines if "{" not in line)
+    return any(lacks(set(names) - {without}) is None for names in rows)
 
 
 def _cells(
@@ -76,15 +98,25 @@ def _cells(
         taken.clear()
         place = header._replace(number=header.number + reader.line_num + 1)
         try:
-            yield place, next(reader)
+            cells = next(reader)
+            yield place, BadRow(_SWALLOWED) if dialect["delimiter"] == "\t" and _are_rows(taken, width) else cells
         except StopIteration:
             return
         except csv.Error as error:
             if "field limit" in str(error):
                 raise InputError(f"{place}: {TOO_BIG}, or close its quote") from None
+            if dialect["delimiter"] != "\t" and '\\"' in taken[0]:
+                yield place, BadRow('a quote is written as \\", as Spark does by default; write it as ""')
+                continue
             cells = _with_bare_quotes(taken[0].removesuffix("\n"), dialect["delimiter"]) if len(taken) == 1 else []
             reach = f" (this row takes in the next {counted(len(taken) - 1, 'line')})" if taken[1:] else ""
             yield place, cells if len(cells) == width else BadRow(_UNPAIRED + reach)
+
+
+def _are_rows(lines: list[str], width: int) -> bool:
+    """Whether the lines of one row of a TSV could each be a row. Many writers treat a quote as any other character."""
+    filled = [line for line in lines if line.strip()]
+    return min(len(filled), width) > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in filled)
 
 
 def _with_bare_quotes(line: str, delimiter: str) -> list[str]:

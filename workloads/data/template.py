@@ -27,6 +27,11 @@ class Template:
                 self.columns.append(plain_name(piece[1:-1]))
                 self._between.append("")
 
+    @property
+    def alone(self) -> str:
+        """The column, if the template is nothing but one."""
+        return self.columns[0] if self._between == ["", ""] else ""
+
     def lacks(self, columns: Collection[str]) -> str | None:
         """Why the template does not suit rows with these columns, if it does not."""
         if not self.columns and plain_name(self._between[0]) in columns:

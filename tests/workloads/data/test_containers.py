@@ -39,6 +39,9 @@ SAVED = {
     "case.csv": CSV.replace("instruction,input,output", " Instruction ,INPUT,Output "),
     "index.csv": ',instruction,input,output,\n0,Say it,"a, b; c",café,\n1,"two\nlines",,"a ""quote"""',
     "joined.csv": CSV.replace("café\n", "café\n\ufeffinstruction,input,output\n"),
+    "joined-in-another-order.csv": CSV.split('"two')[0] + 'Output,Input,Instruction\n"a ""quote""",,"two\nlines"\n',
+    "title-like-a-column.csv": "Conversations,,\n" + CSV,
+    "wrapped-name.csv": CSV.replace("output\n", 'output,"Checked\nby"\n'),
     "zipped.csv.gz": gzip.compress(CSV.encode()),
     "clean.jsonl": LINES,
     "bom.jsonl": LINES.encode("utf-8-sig"),
@@ -119,6 +122,9 @@ BROKEN = {
     "quote.csv": ('prompt,completion\nq,a\nq,"open\nq,a\n', "line 3: a cell's quotes do not pair up"),
     "reach.csv": ('prompt,completion\nq,"open\nq,a\nq,a\n', "this row takes in the next 2 lines"),
     "quotes.csv": ('prompt,completion\n"Say "hi", "bye" now",a\n', "line 2: a cell's quotes do not pair up"),
+    "swallowed.tsv": ('prompt\tcompletion\nq\t"Hello\nq\ta\nq\t5"\n', "line 2: a quote opens here and takes in later"),
+    "spark.csv": ('prompt,completion\n"say \\"hi\\"",a\n', "line 2: a quote is written as"),
+    "drawn.md": ("| prompt | completion |\n|---|---|\n| q | a |\n", "a table drawn as text"),
     "short.csv": ("prompt,completion\nq\n", 'line 2: "completion" is empty'),
     "cut.jsonl": (LINES[:-9], "line 2: not valid JSON"),
     "first.jsonl": (f'{{"prompt": "q",\n{LINES}', "1 bad row of 3\n  line 1: not valid JSON"),
@@ -166,6 +172,19 @@ def test_a_parquet_row_is_named_by_its_number(tmp_path):
     table = pyarrow.table({"prompt": ["q", "q"], "completion": ["a", "a"], "image": [None, {"bytes": b"\x89PNG"}]})
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
     assert 'row 2: "image" cannot be trained on' in refusal(tmp_path / "rows.parquet")
+
+
+def test_parquet_maps_and_narrow_numbers_read_as_they_were_written(tmp_path):
+    turns = pyarrow.array([[list(user("q").items())]], pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string())))
+    table = pyarrow.table({"prompt": turns, "completion": pyarrow.array([0.1], "float32")})
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    assert read(tmp_path / "rows.parquet") == [chat(user("q"), assistant("0.1"))]
+
+
+def test_a_parquet_value_that_python_cannot_hold_is_refused(tmp_path):
+    table = pyarrow.table({"prompt": ["q"], "completion": ["a"], "at": pyarrow.array([2**60], "timestamp[us]")})
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    assert "a value that cannot be read" in refusal(tmp_path / "rows.parquet")
 
 
 def test_a_missing_file_gets_a_suggestion(tmp_path):

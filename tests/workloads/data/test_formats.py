@@ -48,6 +48,27 @@ def said(speaker, value):
             chat(user("q"), assistant("a", reasoning_content="r")),
         ),
         (chat(user("q"), assistant(None, refusal="a")), PLAIN),
+        ({"prompt": [user("q")], "completion": PLAIN["messages"]}, PLAIN),
+        ({"prompt": "q", "completion": PLAIN["messages"], "images": "[]"}, PLAIN),
+        *(
+            (
+                chat(user("q"), assistant("no", **{key: False}), user("q"), assistant("a", **{key: True})),
+                chat(user("q"), assistant("no", weight=0), user("q"), assistant("a")),
+            )
+            for key in ("weight", "train", "training", "loss")
+        ),
+        (
+            PLAIN | {"tools": [{"name": "weather", "input_schema": WEATHER["parameters"]}]},
+            PLAIN | {"tools": CALLING["tools"]},
+        ),
+        (
+            {
+                "prompt": [system("s"), user("q")],
+                "chosen": [user("q"), assistant("good")],
+                "rejected": [user("q"), assistant("bad")],
+            },
+            PAIR | chat(system("s"), user("q")),
+        ),
         (CALLING, CALLING),
         (
             chat(
@@ -107,6 +128,32 @@ def test_text_that_looks_like_turns_stays_text(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"tool_calls": [{"name": "weather", "args": {"city": "Oslo"}, "type": "tool_call"}]},
+        {"tool_calls": [{"name": "weather", "input": {"city": "Oslo"}}]},
+        {"tool_calls": [{"function": {"name": "weather"}, "arguments": {"city": "Oslo"}}]},
+        {"tool_calls": [], "additional_kwargs": {"tool_calls": [call("weather", city="Oslo")]}},
+    ],
+)
+def test_a_call_keeps_its_arguments_wherever_they_are_written(tmp_path, turn):
+    [row] = read(save(tmp_path / "rows.jsonl", [chat(user("q"), assistant("", **turn))]))
+    assert row["messages"] == CALLING["messages"][:2]
+
+
+def test_records_that_a_tool_returned_are_not_taken_for_parts_of_text(tmp_path):
+    found = [{"type": "text", "text": "x", "page": 3}]
+    [row] = read(save(tmp_path / "rows.jsonl", [chat(*CALLING["messages"][:2], {"role": "tool", "content": found})]))
+    assert json.loads(row["messages"][2]["content"]) == found
+
+
+def test_a_column_that_is_left_out_gets_a_warning(tmp_path):
+    path, told = save(tmp_path / "rows.csv", "instruction,question,output\ni,q,a\n"), []
+    list(conversations(path, Source(), told.append))
+    assert told[0].startswith("Columns that are not trained on: question.")
+
+
 def test_results_are_tied_to_their_calls_by_name(tmp_path):
     calls = [{"function": {"name": name, "arguments": ""}} for name in ("first", "second")]
     results = [{"role": "tool", "name": name, "content": "ok"} for name in ("second", "first")]
@@ -136,6 +183,14 @@ def test_results_are_tied_to_their_calls_by_name(tmp_path):
         ("text", "the row is text; expected an object"),
         (PLAIN | {"images": ["cat.png"]}, '"images" cannot be trained on'),
         (chat(user([{"type": "image_url", "image_url": {"url": "x"}}]), assistant("a")), 'type "image_url"'),
+        (PLAIN | {"image_path": "cat.png"}, '"image_path" cannot be trained on'),
+        (chat(user("q"), assistant([{"type": "tool_use", "name": "f"}])), 'write calls in "tool_calls"'),
+        (chat(user("q"), assistant("", tool_calls=[{"name": "f", "params": {"x": 1}}])), '"params" and no "arguments"'),
+        (chat(system("s") | {"functions": [WEATHER]}, *PLAIN["messages"]), '"functions" is inside a turn'),
+        ({"prompt": str([user("q")]), "completion": "a"}, '"prompt" is text that is not JSON'),
+        ({"prompt": str([{"content": "q", "role": "user"}]), "completion": "a"}, '"prompt" is text that is not JSON'),
+        ({"prompt": json.dumps([user("q")])[:-3], "completion": "a"}, '"prompt" is text that is not JSON'),
+        ({"prompt": "other", "completion": PLAIN["messages"]}, "another prompt than the row's"),
         (chat(user("q")), "has no assistant turn"),
         (chat(user("q"), assistant("a", weight=0)), "has no assistant turn"),
         (chat(user("q"), assistant("a", weight=0.5)), "expected 0 or 1"),
@@ -234,6 +289,10 @@ class TestTemplates:
     def test_a_system_template_serves_rows_that_have_none(self, tmp_path):
         rows = read(save(tmp_path / "rows.jsonl", [PLAIN, PLAIN | {"system": "own"}]), system="given")
         assert [row["messages"][0] for row in rows] == [system("given"), system("own")]
+
+    def test_the_better_side_of_a_pair_of_turns_can_be_kept(self, tmp_path):
+        pair = {"prompt": "q", "chosen": PLAIN["messages"], "rejected": [user("q"), assistant("bad")]}
+        assert read(save(tmp_path / "rows.jsonl", [pair]), prompt="{prompt}", response="{chosen}") == [PLAIN]
 
     def test_one_template_needs_the_other(self):
         with pytest.raises(ValueError, match="go together"):

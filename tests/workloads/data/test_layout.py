@@ -28,6 +28,7 @@ def chosen(files, info=None, **keys):
         ("train/0000.parquet train/0001.parquet", {}, ("train/0000.parquet train/0001.parquet", "")),
         ("train-00000-of-00002-a09b74b3ef9c3b56.parquet train-00001-of-00002-0b74b3ef9c3b56a1.parquet", {}, None),
         ("part-00000-3f2a-c000.snappy.parquet part-00001-3f2a-c000.snappy.parquet", {}, None),
+        ("train_1.jsonl train_2.jsonl", {}, None),
         (SUBSETS, {"dataset": "de"}, ("de/train-00000-of-00001.parquet", "de/validation.parquet")),
         ("a.jsonl b.jsonl c.jsonl", {"dataset": "a, b.jsonl", "eval_dataset": "c"}, ("a.jsonl b.jsonl", "c.jsonl")),
         ("train.jsonl test.jsonl", {"eval_dataset": "test"}, ("train.jsonl", "test.jsonl")),
@@ -44,6 +45,9 @@ def test_a_folders_files_are_chosen_by_their_names(files, keys, expected):
     [
         ("train.csv train.jsonl", {}, "several data sets: train.csv, train.jsonl. Choose with --dataset"),
         ("train_v1.jsonl train_v2.jsonl", {}, "several data sets"),
+        ("train_100.jsonl train_1000.jsonl", {}, "several data sets"),
+        ("train.jsonl train_1.jsonl", {}, "several data sets"),
+        ("train-00000-of-00003.parquet train-00001-of-00003.parquet", {}, "several data sets"),
         (SUBSETS, {}, "several data sets"),
         ("train.jsonl val.jsonl dev.jsonl", {}, "Choose with --eval-dataset"),
         ("train.jsonl", {"dataset": "trian.jsonl"}, 'did you mean "train.jsonl"?'),
@@ -113,6 +117,16 @@ def test_a_column_that_dataset_info_names_must_be_there(tmp_path):
     info = {"mine": {"file_name": "rows.csv", "columns": {"query": "detials"}}}
     save(tmp_path / "dataset_info.json", json.dumps(info))
     assert 'dataset_info.json names "detials", which is not a column; did you mean "details"?' in refusal(tmp_path)
+
+
+def test_a_column_that_dataset_info_names_must_be_in_some_row(tmp_path):
+    info = {"mine": {"file_name": "rows.jsonl", "columns": {"query": "passage"}}}
+    save(tmp_path / "dataset_info.json", json.dumps(info))
+    row = {"instruction": "q", "output": "a"}
+    save(tmp_path / "rows.jsonl", [row | {"input": "c"}])
+    assert 'names "passage", which no row of' in refusal(tmp_path)
+    save(tmp_path / "rows.jsonl", [row, row | {"passage": "c"}])
+    assert len(read(tmp_path)) == 2
 
 
 def test_only_the_files_that_reading_needs_are_staged(tmp_path):
