@@ -33,8 +33,8 @@ def build_aks(stack: Stack, plan: Plan, after: list[str]) -> Ground:
     credentials = _credentials(stack, wanted, identity, cluster)
     roles = assign(stack, [role for role in wanted.roles if not role.kept], {"cluster": cluster})
 
-    # With Entra sign-in, kube_config would ask for a device code. Without, it is the one that has a certificate.
-    config = f"{cluster}.kube_admin_config" if wanted.entra else f"{cluster}.kube_config"
+    # With Entra sign-in, kube_config would ask for a device code. Until the cluster has it, that is the only one.
+    config = f"concat({cluster}.kube_admin_config, {cluster}.kube_config)[0]"
     pem = ["cluster_ca_certificate", "client_certificate", "client_key"]
     stack.output(
         "get_credentials",
@@ -44,8 +44,10 @@ def build_aks(stack: Stack, plan: Plan, after: list[str]) -> Ground:
     )
     return Ground(
         ready=[cluster, *pools, *credentials, *roles],
-        connection={"host": Code(f"{config}[0].host")} | {key: Code(f"base64decode({config}[0].{key})") for key in pem},
-        environment={"TUNEYARD_KUBECONFIG": Code(f"{config}_raw")},
+        connection={"host": Code(f"{config}.host")} | {key: Code(f"base64decode({config}.{key})") for key in pem},
+        environment={
+            "TUNEYARD_KUBECONFIG": Code(f"coalesce({cluster}.kube_admin_config_raw, {cluster}.kube_config_raw)")
+        },
     )
 
 

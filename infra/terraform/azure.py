@@ -43,9 +43,20 @@ def assign(stack: Stack, roles: list[azure.Role], targets: dict[str, str]) -> li
             who: Body = {"principal_id": role.principal, "principal_type": "ServicePrincipal"}
         else:
             # A set, so that a deployer who is also a listed user gets one assignment.
-            people = stack.local(name, [each.principal for each in alike])
+            principals = [each.principal for each in alike]
+            people = stack.local(
+                name, [*principals, *([_first_deployer(stack)] if azure.DEPLOYER in principals else [])]
+            )
             who = {"for_each": Code(f"toset({people})"), "principal_id": Code("each.value")}
         after = [targets[role.on]] if role.on in targets else None
         body = {"role_definition_name": role.role, "scope": role.scope, "depends_on": after, **who}
         addresses.append(stack.resource("azurerm_role_assignment", name, **body))
     return addresses
+
+
+def _first_deployer(stack: Stack) -> Code:
+    """Otherwise an apply by a colleague or a pipeline would take the store from whoever made it."""
+    kept = stack.resource(
+        "terraform_data", "first_deployer", input=azure.DEPLOYER, lifecycle={"ignore_changes": ["input"]}
+    )
+    return Code(f"{kept}.input")

@@ -27,7 +27,8 @@ _IN_CLUSTER = ("helm_release.", "kubernetes_")
 def remember(folder: Path) -> None:
     """So that a bare `teardown` finds the stacks, wherever they were written."""
     record.FOLDER.mkdir(mode=0o700, exist_ok=True)
-    _LAST_APPLIED.write_bytes(os.fsencode(folder))
+    moves_along = folder.is_relative_to(Path.cwd())
+    _LAST_APPLIED.write_bytes(os.fsencode(folder.relative_to(Path.cwd()) if moves_along else folder))
 
 
 def last_applied() -> Path | None:

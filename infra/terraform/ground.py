@@ -1,11 +1,15 @@
 """What every stack stands on, and what each kind of cluster hands to the rest of the platform stack."""
 
+import hashlib
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+from infra.plan import Plan
 from infra.teardown import Outline
 from infra.terraform.stack import Body, Code, Stack, document
 
@@ -25,7 +29,28 @@ class Ground:
     """The same for a step."""
 
 
-def guard(stack: Stack, fixed: Mapping[str, Any], outline: Outline, way_out: str) -> str:
+def step(stack: Stack, plan: Plan, name: str, again_when: Any, after: list[str], environment: Body) -> str:
+    """Runs a function of `infra.terraform.steps`, with no shell between."""
+    python = stack.variable("python", "The Python that has Tuneyard.", default=sys.executable)
+    file = {"TUNEYARD_FILE": str(plan.file), "TUNEYARD_FILE_SHA256": _sha256(plan.file.read_bytes())}
+    run = {
+        "interpreter": [python, "-m", "infra.terraform.steps"],
+        "command": name,
+        "working_dir": str(Path.cwd()),
+        "environment": file | environment,
+    }
+    triggers = _sha256(document(again_when).encode())
+    return stack.resource(
+        "terraform_data", name, triggers_replace=triggers, provisioner=[{"local-exec": run}], depends_on=after
+    )
+
+
+def check(stack: Stack, plan: Plan, environment: Body) -> str:
+    """The step before the guard, so that a setting which it finds fault with can still be corrected."""
+    return step(stack, plan, "check", "never", [OUTLINE], environment | {"TUNEYARD_STACK": Code("abspath(path.root)")})
+
+
+def guard(stack: Stack, fixed: Mapping[str, Any], outline: Outline, way_out: str, after: list[str]) -> str:
     """Fails every plan that alters or drops a setting of the first apply, and keeps the outline for teardown."""
     stack.resource("terraform_data", "outline", input=document({"version": OUTLINE_VERSION, **asdict(outline)}))
     now = f'lookup({stack.local("fixed", dict(fixed))}, key, "unset")'
@@ -36,7 +61,7 @@ def guard(stack: Stack, fixed: Mapping[str, Any], outline: Outline, way_out: str
         "terraform_data",
         "guard",
         input=Code("local.fixed"),
-        depends_on=[OUTLINE],
+        depends_on=[OUTLINE, *after],
         lifecycle={
             "ignore_changes": ["input"],
             "postcondition": {
@@ -49,18 +74,30 @@ def guard(stack: Stack, fixed: Mapping[str, Any], outline: Outline, way_out: str
 
 def through_kubeconfig(stack: Stack, after: list[str]) -> Ground:
     """For a cluster that is already there."""
-    # The providers do not read KUBECONFIG. The context is the one that the guard remembers, because the guard stops
-    # no destroy, which must not follow an edited file to another cluster.
-    paths = stack.variable("kubeconfig", "As in KUBECONFIG.", default=users_kubeconfig())
+    # The context is the one that the guard remembers, because the guard stops no destroy, which must not follow an
+    # edited file to another cluster.
     context = Code(f'{GUARD}.output["{CONTEXT}"]')
+    environment = in_context(stack, context)
     # Helm's provider takes a cluster that does not answer for one without releases, and forgets them.
     answers = stack.data("kubernetes_server_version", "cluster", depends_on=after)
     return Ground(
         ready=[*after, answers],
-        connection={"config_paths": Code(f'compact(split("{os.pathsep}", {paths.source}))'), "config_context": context},
-        environment={"KUBECONFIG": paths, "TUNEYARD_CONTEXT": context},
+        connection={"config_paths": Code(f'compact(split("{os.pathsep}", var.kubeconfig))'), "config_context": context},
+        environment=environment,
     )
 
 
+def in_context(stack: Stack, context: str | Code) -> Body:
+    """What leads a step to a cluster in the user's kubeconfig. A variable, since no provider reads KUBECONFIG."""
+    paths = stack.variable("kubeconfig", "As in KUBECONFIG, with absolute paths.", default=users_kubeconfig())
+    return {"KUBECONFIG": paths, "TUNEYARD_CONTEXT": context}
+
+
 def users_kubeconfig() -> str:
-    return os.environ.get("KUBECONFIG") or "~/.kube/config"
+    """Absolute, because Terraform runs in the stack's folder."""
+    paths = (os.environ.get("KUBECONFIG") or "~/.kube/config").split(os.pathsep)
+    return os.pathsep.join(str(Path(path).expanduser().absolute()) for path in paths if path)
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -27,6 +27,20 @@ def build_k3s(stack: Stack, plan: Plan, after: list[str]) -> Ground:
     return through_kubeconfig(stack, after)
 
 
+def node_configs(hosts: k3s.Hosts) -> dict[str, dict[str, Any]]:
+    """Each host's config.yaml, as far as the file alone decides it."""
+    first = hosts.nodes[0]
+    server = k3s.Addresses(first.private_address or first.host, None, first.host)
+
+    def config(node: k3s.Node) -> dict[str, Any]:
+        outside = (node.private_address or node.host) if hosts.network.wireguard else None
+        inside = {"node-ip": node.private_address} if node.private_address and not outside else {}
+        own = k3s.Addresses(outside, None, "127.0.0.1" if node.host == k3s.LOCAL else node.host)
+        return k3s.config(node.name, hosts.network, own, None if node is first else server) | inside
+
+    return {node.name: config(node) for node in hosts.nodes}
+
+
 def node_commands(hosts: k3s.Hosts) -> list[str]:
     """What gives each node its place in the plan. The platform file allows no word here that needs quoting."""
     return [

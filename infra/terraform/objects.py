@@ -9,13 +9,14 @@ from infra.terraform.stack import Code, Stack, document
 from workloads.errors import InputError
 
 CHART = Path(__file__).with_name("chart")
+CHART_VERSION = "1.0.0"
 # In seconds. On a node that is already up, the GPU operator is ready only once it has built the driver.
 PATIENCE = 1200
 # A release whose install failed would be in no state, and in the way of the next try.
 _WHOLE_OR_NOT_AT_ALL = {"atomic": True, "timeout": PATIENCE, "timeouts": dict.fromkeys(["create", "update"], "45m")}
 
 
-def release(stack: Stack, chart: Chart, after: list[str]) -> str:
+def release(stack: Stack, chart: Chart, after: list[str], *, awaited: bool = True) -> str:
     if urlsplit(chart.repository or chart.chart).password:
         raise InputError(
             "charts: the address holds a password, which would be in the stack and its state. "
@@ -31,7 +32,7 @@ def release(stack: Stack, chart: Chart, after: list[str]) -> str:
         version=chart.version,
         values=[document(chart.values)],
         depends_on=after,
-        **_WHOLE_OR_NOT_AT_ALL,
+        **(_WHOLE_OR_NOT_AT_ALL if awaited else {"wait": False, "upgrade_install": True}),
     )
 
 
@@ -45,8 +46,10 @@ def objects(stack: Stack, plan: Plan, stage: list[Manifest], after: list[str]) -
     if rest := [manifest for manifest in stage if manifest["kind"] not in {"Namespace", "Secret"}]:
         # Named for its first kind, so that no object moves to another release when a stage comes or goes.
         name = f"tuneyard-{rest[0]['kind'].lower()}"
-        chart = Chart(name, plan.record.namespace, "./chart", None, None, {"objects": rest})
-        made.append(release(stack, chart, [*after, *made]))
+        chart = Chart(name, plan.record.namespace, "./chart", None, CHART_VERSION, {"objects": rest})
+        # Helm would only time out on a pod that cannot start, and remove it. The upload waits for it, and says why.
+        has_pods = any(manifest["apiVersion"] == "apps/v1" for manifest in rest)
+        made.append(release(stack, chart, [*after, *made], awaited=not has_pods))
     return made or after
 
 

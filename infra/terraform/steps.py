@@ -1,4 +1,4 @@
-"""What an apply needs and no provider can do. The platform stack runs `python -m infra.terraform.steps STEP`."""
+"""What an apply needs and no provider can do. A stack runs `python -m infra.terraform.steps STEP`."""
 
 import hashlib
 import logging
@@ -28,9 +28,6 @@ def check(plan: Plan) -> None:
         findings = before_creating(plan)
     if failed := [str(finding) for finding in findings if finding.fix and finding.subject != "helm"]:
         raise InputError("\n".join(failed))
-
-
-def fetch(plan: Plan) -> None:
     datasets.prepare(plan)
 
 
@@ -48,7 +45,7 @@ def upload(plan: Plan) -> None:
         print(f"{store.url_of(folder)}: sent {len(datasets.upload(store, folder, files))} of {len(files)} files")
 
 
-STEPS = {step.__name__: step for step in (check, fetch, wait, upload)}
+STEPS = {step.__name__: step for step in (check, wait, upload)}
 
 
 def main(step: str) -> int:

@@ -3,7 +3,7 @@
 from infra.plan import Plan, azure
 from infra.teardown import Outline
 from infra.terraform.azure import assign, sign_in, tags
-from infra.terraform.ground import guard
+from infra.terraform.ground import check, guard
 from infra.terraform.stack import Code, Stack
 
 KEPT = {"prevent_destroy": True}
@@ -22,7 +22,7 @@ def storage_stack(plan: Plan, wanted: azure.Azure, storage: azure.Storage) -> St
         name=storage.group,
         location=wanted.location,
         tags=tags(plan),
-        depends_on=[guard(stack, plan.site.fixed_storage, Outline.of(plan), WAY_OUT)],
+        depends_on=[guard(stack, plan.site.fixed_storage, Outline.of(plan), WAY_OUT, [check(stack, plan, {})])],
         lifecycle=KEPT,
     )
     tier, replication = storage.sku.split("_")

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from infra.plan import Plan, azure, k3s
-from infra.terraform.k3s import node_commands
+from infra.terraform.k3s import node_commands, node_configs
 from infra.terraform.objects import CHART
 from infra.terraform.platform import stacks
 from infra.terraform.stack import FILE, Body, Stack
@@ -22,7 +24,12 @@ IGNORED = ".terraform/\n*.tfstate\n*.tfstate.*\n*.tfvars\n*.tfvars.json\n"
 
 def synth(plan: Plan, out: Path) -> list[Path]:
     """Gives the stacks' folders, in the order to apply them."""
-    return write(stacks(plan), out)
+    folders = write(stacks(plan), out)
+    if isinstance(plan.site.cluster, k3s.Hosts):
+        (hosts := folders[-1] / "hosts").mkdir(exist_ok=True)
+        for name, config in node_configs(plan.site.cluster).items():
+            (hosts / f"{name}.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return folders
 
 
 def write(wanted: list[Stack], out: Path) -> list[Path]:
@@ -46,6 +53,7 @@ def instructions(plan: Plan, folders: list[Path]) -> Iterator[str]:
     yield f"Wrote {' and '.join(map(str, folders))}. Next:"
     if isinstance(cluster, k3s.Hosts):
         yield f"  # Install K3s {cluster.settings.version} on the hosts, with {cluster.nodes[0].name} as the server."
+        yield f"  # Each host's /etc/rancher/k3s/config.yaml is in {folders[-1] / 'hosts'}; agents need the token too."
         yield from (f"  {command}" for command in node_commands(cluster))
         yield '  export TF_VAR_context="$(kubectl config current-context)"'
     yield from (f'  export TF_VAR_{name}="${name}"' for name in plan.platform.store_env)

@@ -9,8 +9,8 @@ import pytest
 from infra.kube import identity
 from infra.plan import load_plan
 from infra.plan.azure import ROLE_IDS
-from tests.infra.platforms import A100, ALICE, aks
-from tests.infra.program.mocks import DEPLOYER, JOB_CLIENT, run_mocked
+from tests.infra.platforms import A100, ALICE, BOB, aks
+from tests.infra.program.mocks import DEPLOYER, JOB_CLIENT, SUBSCRIPTION, run_mocked
 from tests.infra.project import CHARTS
 from tests.infra.terraform.mocks import AZURE, apply_mocked, terraform_test
 from tests.infra.terraform.project import TerraformProject
@@ -184,11 +184,11 @@ def test_objects_in_the_cluster_get_the_same_late_values_as_pulumis(both):
 
 def test_checks_come_before_the_first_resource_and_the_upload_after_the_roles(both):
     steps = both.project.folder.joinpath("steps").read_text().splitlines()
-    assert sorted(steps[:2]) == ["check||", "fetch||"]
+    assert steps[:2] == ["check||", "check||"]
+    assert "terraform_data.check" in both.storage.needs("azurerm_resource_group.storage")
     assert steps[2:] == ["wait||has a certificate", f"upload|{both.platform.outputs['store']}|has a certificate"]
     first = {
         "terraform_data.check",
-        "terraform_data.fetch",
         "data.azurerm_storage_container.apply_the_storage_stack_first",
     }
     assert first <= both.platform.needs("azurerm_resource_group.cluster")
@@ -223,3 +223,22 @@ def test_storage_refuses_a_plan_that_would_replace_it(both):
     }
     """
     assert "Instance cannot be destroyed" in terraform_test(both.project, "storage", AZURE + runs, status=1)
+
+
+def test_apply_by_a_colleague_leaves_the_first_deployers_role(both):
+    runs = f"""
+    run "first" {{
+      override_data {{
+        target = data.azurerm_client_config.login
+        values = {{ subscription_id = "{SUBSCRIPTION}", object_id = "{BOB}" }}
+      }}
+    }}
+    run "colleague" {{
+      command = plan
+      assert {{
+        condition     = contains(keys(azurerm_role_assignment.store_people), "{BOB}")
+        error_message = "The first deployer loses the store."
+      }}
+    }}
+    """
+    assert "2 passed" in terraform_test(both.project, "storage", AZURE + runs)

@@ -21,7 +21,7 @@ def stand_ins(project, fixed):
     stacks = [Stack("storage"), Stack("platform")]
     for stack, lifecycle in zip(stacks, [KEPT, None], strict=True):
         stack.resource(
-            "terraform_data", "azure", depends_on=[guard(stack, fixed, outline, WAY_OUT)], lifecycle=lifecycle
+            "terraform_data", "azure", depends_on=[guard(stack, fixed, outline, WAY_OUT, [])], lifecycle=lifecycle
         )
     write(stacks, project.out)
 

@@ -1,9 +1,9 @@
 import json
 
 import pytest
+import yaml
 
 from infra.__main__ import main
-from infra.plan import load_plan
 from infra.terraform import steps
 from infra.terraform.synth import instructions, synth
 from tests.infra.platforms import EXAMPLES, aks, existing, plan_of, write
@@ -23,6 +23,8 @@ def test_k3s_example_is_a_valid_stack_with_its_store_and_without_its_hosts(tmp_p
     stack = json.dumps(project.written("platform"))
     assert "StatefulSet" in stack
     assert "example.com" not in stack
+    agent = yaml.safe_load((project.out / "platform/hosts/gpu1.yaml").read_text())
+    assert agent == {"node-name": "gpu1", "node-ip": "192.168.10.11", "server": "https://192.168.10.10:6443"}
 
 
 def test_platform_with_a_store_of_the_users_has_no_storage_stack(tmp_path):
@@ -70,11 +72,20 @@ def test_mistake_is_explained_and_nothing_is_written(tmp_path, monkeypatch, caps
 
 
 def test_step_refuses_a_platform_file_that_has_changed_since_synth(tmp_path, monkeypatch, capsys):
-    (folder,) = synth(load_plan(write(tmp_path, existing())), tmp_path / "out")
-    (run,) = json.loads((folder / "cdk.tf.json").read_text())["resource"]["terraform_data"]["fetch"]["provisioner"]
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "2 + 2", "completion": "4"}')
+    document = existing(store="s3://results/", store_secret="keys", datasets={"data": "rows.jsonl"})
+    (folder,) = synth(plan_of(tmp_path, document), tmp_path / "out")
+    (run,) = json.loads((folder / "cdk.tf.json").read_text())["resource"]["terraform_data"]["upload"]["provisioner"]
     for name, value in run["local-exec"]["environment"].items():
         monkeypatch.setenv(name, value)
-    assert steps.main("fetch") == 0
-    write(tmp_path, existing(users=["alice"]))
-    assert steps.main("fetch") == 2
+    write(tmp_path, document | {"users": ["alice"]})
+    assert steps.main("upload") == 2
     assert "Run `python -m infra synth` again" in capsys.readouterr().err
+
+
+def test_relative_kubeconfig_is_found_from_the_stacks_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KUBECONFIG", "mine:/etc/theirs")
+    (folder,) = synth(plan_of(tmp_path, existing()), tmp_path / "out")
+    variables = json.loads((folder / "cdk.tf.json").read_text())["variable"]
+    assert variables["kubeconfig"]["default"] == f"{tmp_path}/mine:/etc/theirs"
