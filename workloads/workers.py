@@ -82,8 +82,9 @@ def _with_plain_errors(function: Callable[[], None]) -> None:
 
 def _on_ray_train(function: Callable[[], None], placement: Placement) -> None:
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(WORKER_START_SECONDS))
-    from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+    from ray.train import RunConfig, ScalingConfig, TrainingFailedError
     from ray.train.torch import TorchTrainer
+    from ray.train.v2.api.config import FailureConfig
 
     uses_gpus = _uses_gpus(placement)
     if placement.target != "local":

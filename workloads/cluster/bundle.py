@@ -5,6 +5,7 @@ import json
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -55,6 +56,8 @@ def pip_arguments(pinned: Sequence[str], placement: Placement) -> list[str]:
     options = [f"--proxy={placement.proxy}"] if placement.proxy else []
     if placement.package_index:
         options.append(f"--index-url={placement.package_index}")
+        if (index := urlsplit(placement.package_index)).scheme == "http":  # which pip would otherwise pass over
+            options.append(f"--trusted-host={index.netloc}")
     if placement.wheels:
         options += [
             f"--find-links={path_in_pods(placement.wheels)}",

@@ -191,7 +191,6 @@ def test_smoke_installs_a_requirement_from_a_folder_of_wheels_and_prints_a_table
     ran = bed.cli("smoke", "--queue", "team-b", "--workers", "2", *ON_THE_PROCESSOR, *install, **laptop)
 
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert "installing requirements" in ran.stdout
     for worker in (0, 1):
         assert re.search(rf"^{worker} +has-marker +cpu .* TFLOPS fp32 .* GB/s +\d+ ms", ran.stdout, re.MULTILINE)
     assert not store.list("smoke")

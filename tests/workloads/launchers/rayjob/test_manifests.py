@@ -154,6 +154,7 @@ def test_a_users_requirement_replaces_a_pin_and_install_false_installs_nothing()
     assert pip(install=True, package_index="https://i.example/simple", proxy="http://p.example:80")[:2] == [
         *("--proxy=http://p.example:80", "--index-url=https://i.example/simple")
     ]
+    assert "--trusted-host=i.example:81" in pip(install=True, package_index="http://i.example:81/simple")
 
 
 def test_the_pins_leave_ray_alone_and_are_versions_that_the_project_allows():

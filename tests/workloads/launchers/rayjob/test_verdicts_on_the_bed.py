@@ -11,7 +11,7 @@ import yaml
 from queues.ledger import QueueUse
 from queues.manifests import API_VERSION
 from tests.bed import platform as platforms
-from tests.bed.fixtures import IMAGE, until
+from tests.bed.fixtures import HOST, IMAGE, until
 from tests.bed.platform import manifest
 from tests.workloads.launchers.rayjob.tasks import MISSING_IMAGE, says, task
 from workloads.client.submission import fitted
@@ -239,6 +239,14 @@ def test_pods_that_could_never_run_ray_end_the_job_with_the_cause(bed, launcher)
     says(launcher, "no-wheel", "No matching distribution found for absent==1")
     until(lambda: all(launcher.status(name).state is State.FAILED for name in ("no-ray", "other-ray", "no-wheel")), 180)
     until(lambda: not holds_quota(bed), 60)
+
+
+def test_a_slow_install_is_waited_for_before_ray_starts_and_status_says_so(bed, launcher):
+    silent_index = {"package_index": f"http://{HOST}:10000/simple", "install": True, "requirements": ["slow==1"]}
+    assert HOST in bed.azurite
+    with bed.paused("azurite"):
+        launcher.start(task("slow", workers=1, image=IMAGE, **silent_index))
+        assert says(launcher, "slow", "installing requirements in 2 of 2 pods").state is State.STARTING
 
 
 def test_a_silent_log_whose_connection_is_dropped_goes_on_and_repeats_no_line(bed, launcher, monkeypatch):
