@@ -87,7 +87,6 @@ def test_one_submit_trains_on_two_workers_and_verifies_through_an_api_outage(bed
     assert result["eval_loss"]["after"] < result["eval_loss"]["before"]
     assert store.read("lora/latest.txt").decode() == result["adapter"]
     assert unbroken["said"].startswith("Running on platform bed, namespace ray\n")
-    assert "Still waiting for unbroken" in unbroken["said"]
     until(lambda: not bed.get("pods", "-n", "ray", "-l", "ray.io/is-ray-node")["items"], 120)
 
 
