@@ -71,12 +71,12 @@ def files(bed, tmp_path_factory):
     """A model of one layer, and an adapter for it that is large enough to be sent in parts."""
     model, adapter = tmp_path_factory.mktemp("model"), tmp_path_factory.mktemp("adapter")
     layer, random = "model.layers.0.self_attn.q_proj", numpy.random.default_rng(0).random
-    save_file({f"{layer}.weight": random((64, 64), "float32")}, model / "model.safetensors")
+    save_file({f"{layer}.weight": random((16, 262144), "float32")}, model / "model.safetensors")
     write(model / "config.json", '{"model_type": "llama"}')
-    shapes = {"A": (32768, 64), "B": (64, 32768)}
+    shapes = {"A": (16, 262144), "B": (16, 16)}
     tensors = {f"base_model.model.{layer}.lora_{part}.weight": random(shapes[part], "float32") for part in shapes}
     save_file(tensors, adapter / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": 32768, "lora_alpha": 16, "target_modules": ["q_proj"]}
+    settings = {"peft_type": "LORA", "r": 16, "lora_alpha": 16, "target_modules": ["q_proj"]}
     write(adapter / "adapter_config.json", json.dumps(settings))
     return SimpleNamespace(model=model, adapter=bed.share(adapter))
 
