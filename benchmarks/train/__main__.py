@@ -11,19 +11,21 @@ import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.train import cases
 from benchmarks.train.trainers import TRAINERS
 from benchmarks.train.trial import Trial
+from workloads.training.schedule import common_prefix
 
-Report = dict[str, float]
+Report = dict[str, Any]
 
 ROUNDS = 3
 # NAME:N passes N rows through the model at a time. Without it, a whole step's.
 DEFAULT_TRAINERS = {
-    "cpu": "tuneyard llamafactory-aks:1 llamafactory:1 trl:1",
+    "cpu": "tuneyard llamafactory-aks:1 llamafactory:1 llamafactory:4 trl:1",
     "cuda": "tuneyard peft-aks:1 peft liger unsloth unsloth-packed",
 }
 # These peers pin other versions than ours, and get environments of their own.
@@ -39,6 +41,8 @@ def main() -> None:
         sys.exit(f"error: {options.viggo} is not a file. Give ViGGO's train.jsonl, in Alpaca form.")
     if unknown := {trainer.partition(":")[0] for trainer in options.trainers} - TRAINERS.keys():
         sys.exit(f"error: there is no trainer {min(unknown)}. Choose from {', '.join(TRAINERS)}.")
+    if any(options.batch_size % int(trainer.partition(":")[2] or 1) for trainer in options.trainers):
+        sys.exit(f"error: each trainer's rows per pass must divide the {options.batch_size} rows of a step.")
     trainers = [trainer for trainer in options.trainers if _is_installed(trainer)]
     model = options.cache / f"model-{device}"
     if not (model / "tokenizer.json").exists():
@@ -53,10 +57,14 @@ def main() -> None:
         # On a processor the trainers take turns, so that other load hits all alike. A card holds one at a time.
         groups = [[trainer] for trainer in trainers] if device == "cuda" else [trainers]
         results = {name: reports for group in groups for name, reports in _race(group, trial, options.cache).items()}
+        if trainers[0] not in results:
+            sys.exit(f"error: without {trainers[0]} there is nothing to compare with.")
         limit = rate * ROUNDS * options.steps * trial.batch_size / cases.least_flops(model, trial.steps[warm_steps:])
         tokens = statistics.mean(len(row["labels"]) for row in rows)
-        print(f"\n{case}: {tokens:.0f} tokens a row, {trial.batch_size} rows a step, limit {limit:.3g} rows/s\n")
-        print(table(results, options.steps * trial.batch_size, limit), flush=True)
+        shared = common_prefix(cases.examples(rows))
+        print(f"\n{case}: {tokens:.0f} tokens a row, {shared} shared by all; limit {limit:.3g} rows/s\n")
+        print(table(results, options.steps * trial.batch_size, limit))
+        print(*(f"\n{name}: {note}" for name, reports in results.items() for note in reports[-1]["notes"]), flush=True)
 
 
 def table(results: dict[str, list[Report]], rows_per_round: int, limit: float) -> str:

@@ -36,6 +36,10 @@ def rows_of(case: str, viggo: Path, model: Path, count: int) -> list[Row]:
     return [_tokenised(tokenizer, turns) for turns in islice(_conversations(case, viggo), count)]
 
 
+def examples(rows: list[Row]) -> list[Example]:
+    return [Example(np.array(row["input_ids"], np.int32), np.array(row["labels"]) != layout.IGNORED) for row in rows]
+
+
 def save_model(folder: Path, small: str, device: str) -> None:
     """On a processor the small model in fp32, which peers would else load in bf16; on a card a random large one."""
     tokenizer = AutoTokenizer.from_pretrained(small)
@@ -60,8 +64,7 @@ def least_flops(model: Path, steps: list[list[Row]]) -> float:
     head, body = sizes.pop("lm_head"), sum(sizes.values())
     flops = 0
     for rows in steps:
-        examples = [Example(np.array(row["input_ids"], np.int32), np.array(row["labels"]) >= 0) for row in rows]
-        shape = layout.shape_of(layout.group(examples))
+        shape = layout.shape_of(layout.group(examples(rows)))
         flops += 4 * (body * shape.tokens + head * shape.labels)
     return flops
 

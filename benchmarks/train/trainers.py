@@ -33,7 +33,7 @@ def tuneyard(trial: Trial, clock: Clock, rows_per_pass: int, computation: str = 
     (shuffle,) = Schedule(places, len(rows), job.epochs, job.seed).steps()
     data = Dataset([rows[i] for i in np.argsort(np.array(shuffle))], rows[:1], digest="", counts={})
     checkpoints: Any = SimpleNamespace(restore=lambda: None)
-    reporter: Any = SimpleNamespace(progress=lambda progress: clock.step(progress.loss), note=print)
+    reporter: Any = SimpleNamespace(progress=lambda progress: clock.step(progress.loss), note=clock.notes.append)
     lora.train(job, Path(trial.model), data, Path(trial.work), checkpoints, reporter)
 
 

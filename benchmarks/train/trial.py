@@ -41,6 +41,7 @@ class Clock:
         os.dup2(2, 1)
         self._started = time.perf_counter(), time.process_time()
         self._first_step = 0.0
+        self.notes: list[str] = []
 
     def step(self, loss: float) -> None:
         """Called after each optimiser step."""
@@ -57,6 +58,7 @@ class Clock:
             "first_step": self._first_step,
             "loss": sum(self._losses) / len(self._losses),
             **memory,
+            "notes": self.notes,
         }
         print(json.dumps(report), file=self._reports, flush=True)
         if not sys.stdin.readline():

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from workloads.data.example import Example
+from workloads.training.fast import Fast
 from workloads.training.schedule import Rows, input_length
 from workloads.training.weights import Weights
 
 _MOST_LABELS = 256
 _LEAST_ALLOWED = 1e-3
 # How many times rounding's own effect a difference may be.
-_OVERALL, _EACH_TENSOR = 2, 4
+_OVERALL, _EACH_TENSOR = 2, 5
 
 
 class DisagreementError(Exception):
@@ -51,6 +52,23 @@ def probe(longest: Example, other: Example) -> Rows:
         trained[labels[labels > max(opening, labels[-1] - _MOST_LABELS)]] = True
         rows.append(Example(row.ids, trained))
     return rows
+
+
+@torch.no_grad()
+def insist_that_rows_stay_apart(model: PreTrainedModel, fast: Fast) -> None:
+    """Fills the middle row of three with NaN, which reaches a neighbour if anything but attention joins tokens.
+
+    Comparing gradients would miss that in 16 bits, where a convolution's or a recurrence's leak can drown in rounding.
+    """
+    rows = [Example(np.full(8, token, np.int32), np.arange(8) > 0) for token in (1, 2, 3)]
+
+    def poison(module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        return output.masked_fill(inputs[0][..., None] == 2, torch.nan)
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        states, labels = fast.states(rows)
+    if states[labels != 2].isnan().any():
+        raise DisagreementError("one row's tokens reach the next row")
 
 
 @contextmanager

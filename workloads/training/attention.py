@@ -20,8 +20,6 @@ class Segments:
     query_ends: Tensor
     key_ends: Tensor
     longest: int
-    longest_row: int
-    """Of all the run's rows. A sliding window that is no shorter hides nothing."""
 
 
 def attend(
@@ -34,12 +32,9 @@ def attend(
     segments: Segments,
     scaling: float | None = None,
     dropout: float = 0,
-    sliding_window: int | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and gives (1, tokens, heads, width)."""
-    if sliding_window and sliding_window < segments.longest_row:
-        raise NotImplementedError(f"the model attends through a sliding window of {sliding_window} tokens")
     # Start-up's rows might not show these, and a later row's result would then be wrong.
     if others.get("softcap") or others.get("s_aux") is not None:
         raise NotImplementedError("the model's attention has a cap or sinks")

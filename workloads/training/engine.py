@@ -1,5 +1,6 @@
 """Turns a step's rows into a gradient, in micro-batches that fit in memory."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
@@ -71,7 +72,10 @@ class Engine:
         total = 0.0
         for some in _pieces(rows, _ROWS_AT_ONCE * self._team.size):
             total += float(self._sum(some, lambda batch, _: self.ways[0].computation.loss(batch)))
-        return self._team.sum(total / count_labels(rows))
+        mean = self._team.sum(total / count_labels(rows))
+        if not math.isfinite(mean) and self._team.most(self.fall_back("the held-out loss was not finite")):
+            return self.mean_loss(rows)
+        return mean
 
     def micro_batches(self, rows: Rows) -> list[Rows]:
         """This worker's, of a step's rows."""
@@ -83,6 +87,11 @@ class Engine:
             return False
         self._note(f"Changing from {self.ways.pop(0).name} to {self.ways[0].name}: {reason}.")
         return True
+
+    def give_back_memory(self) -> None:
+        """For when training is over."""
+        self.ways = [way for way in self.ways if not way.holds_memory]
+        devices.release(self._team.device)
 
     def _sum(self, rows: Rows, compute: Callable[[Rows, float], Tensor]) -> Tensor:
         total = torch.zeros((), device=self._team.device)

@@ -20,18 +20,29 @@ _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**26}
 class Fast:
     """For a model whose head and norms are frozen. Use it only once `agreement` has compared it with `Plain`."""
 
-    def __init__(self, model: PreTrainedModel, device: torch.device, longest_row: int) -> None:
-        self._model, self._device, self._longest_row = model, device, longest_row
+    def __init__(self, model: PreTrainedModel, device: torch.device) -> None:
+        self._model, self._device = model, device
         self._config = model.config.get_text_config()
         self._replacements = kernels.replacements(model)
+
+    def insist_on_full_attention(self, longest_row: int) -> None:
+        """Other kinds of attention come as a mask, which a layout has no place for."""
+        window = getattr(self._config, "sliding_window", None)
+        if window and window < longest_row:  # a wider one hides nothing
+            raise NotImplementedError(f"the model attends through a sliding window of {window} tokens")
+        if others := set(getattr(self._config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise NotImplementedError(f"the model has layers of {min(others)}")
 
     def split(self, rows: Rows, tokens: int) -> list[Rows]:
         return layout.split(rows, tokens)
 
     def loss(self, rows: Rows) -> Tensor:
+        return torch.stack([self._cross_entropy(*chunk) for chunk in self._chunks(*self.states(rows))]).sum()
+
+    def states(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """The last hidden state before each label, and the labels."""
         with self._installed():
-            chunks = self._chunks(*self._hidden(*self.lay_out(rows)))
-            return torch.stack([self._cross_entropy(*chunk) for chunk in chunks]).sum()
+            return self._hidden(*self.lay_out(rows))
 
     def backward(self, rows: Rows, weights: Weights, factor: Tensor) -> Tensor:
         return self.backward_laid_out(*self.lay_out(rows), weights, factor)
@@ -63,13 +74,12 @@ class Fast:
             self._config._attn_implementation = original
 
     def _hidden(self, arrays: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
-        """The last hidden state before each label, and the labels."""
         ids, positions, at, targets, keys, query_ends, key_ends = arrays.split(shape.sizes)
         output = self._model.base_model(
             input_ids=ids[None].long(),
             position_ids=positions[None].long(),
             use_cache=False,
-            segments=attention.Segments(keys, query_ends, key_ends, shape.longest, self._longest_row),
+            segments=attention.Segments(keys, query_ends, key_ends, shape.longest),
         )
         return output.last_hidden_state.squeeze(0).index_select(0, at), targets.long()
 

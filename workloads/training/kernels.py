@@ -4,7 +4,8 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 from workloads.training import adapters
+from workloads.training.device import is_ampere_or_newer
 
 Replacement = tuple[dict[str, Any], str, Any]
 """A namespace, a name in it, and what stands in for that."""
@@ -113,6 +115,8 @@ class _Rotation(torch.autograd.Function):
 
     @staticmethod
     def turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+        if x.shape[-1].bit_count() == 1 and cos.shape[-1] == x.shape[-1] and (fused := _fused(x.device, x.dtype)):
+            return fused.turn(x, cos, sin, direction)
         turned, half = x * cos, x.shape[-1] // 2
         turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-direction)
         turned[..., half:].addcmul_(x[..., :half], sin[..., half:], value=direction)
@@ -129,9 +133,26 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        fused = _fused(gate.device, gate.dtype)
+        return fused.gate(gate, up) if fused else F.silu(gate).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
+        if fused := _fused(gate.device, gate.dtype):
+            return fused.gate_backward(gate, up, gradient)
         return torch.ops.aten.silu_backward(gradient * up, gate), F.silu(gate).mul_(gradient)
+
+
+@cache
+def _fused(device: torch.device, dtype: torch.dtype) -> ModuleType | None:
+    """Triton comes with torch for CUDA, but needs a C compiler, which not every image has, and a recent card."""
+    if not is_ampere_or_newer(device):
+        return None
+    try:
+        from workloads.training import fused
+
+        fused.gate(*torch.zeros(2, 16, device=device, dtype=dtype))
+    except Exception:
+        return None
+    return fused

@@ -142,6 +142,7 @@ def lay_out(groups: Sequence[Group], shape: Shape) -> NDArray[np.int32]:
             targets.append(row.ids[labels])
     # Padding is a segment too, so that attention writes every output.
     add_segment(np.zeros(shape.tokens - end, np.int32), nothing)
+    positions[-1].fill(0)  # it may be longer than the model's table of positions
 
     query_ends, key_ends = (np.cumsum([0, *map(len, segments)]) for segments in (ids, keys))
     arrays = [*(np.concatenate(part) for part in parts), query_ends, key_ends]

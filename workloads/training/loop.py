@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 LARGEST_NORM = 1.0
 _PACE_STEPS = 50
+_SCALE_RECOVERY_STEPS = 200
 
 
 def first_loss_scale(precision: str) -> float:
@@ -81,6 +82,9 @@ def _gradient(
     rows: Rows, seed: int, state: State, engine: Engine, weights: Weights, team: Team, due: bool
 ) -> tuple[float, bool, float]:
     """The step's mean loss, whether a checkpoint is due, and the gradient's norm."""
+    if state.step % _SCALE_RECOVERY_STEPS == 0:
+        state.loss_scale = min(2 * state.loss_scale, first_loss_scale(state.precision))
+    first_scale = state.loss_scale
     while True:
         # Dropout is seeded by the step, so a resumed run needs no saved generator.
         devices.seed(team.device, int(np.random.SeedSequence([seed, state.step, team.rank]).generate_state(1)[0]))
@@ -90,3 +94,5 @@ def _gradient(
             state.loss_scale /= 2  # the scaled gradient overflowed: the step is done again, not skipped
         elif math.isfinite(loss + norm) or not team.most(engine.fall_back("a step's result was not finite")):
             return loss, due, norm / state.loss_scale
+        else:
+            state.loss_scale = first_scale  # the fault was the computation's, not the scale's

@@ -14,11 +14,12 @@ from transformers import AutoTokenizer, PreTrainedModel
 from workloads.data.chat import PLAIN_TEMPLATE
 from workloads.data.example import Dataset
 from workloads.errors import JobError
-from workloads.training import checkpoint, evaluation, loop, memory
+from workloads.training import checkpoint, evaluation, loop
 from workloads.training import device as devices
 from workloads.training import model as models
 from workloads.training.checkpoint import State
 from workloads.training.contract import Answer, Checkpoints, Outcome, Reporter
+from workloads.training.engine import cause
 from workloads.training.schedule import Schedule
 from workloads.training.sharding import Sharded
 from workloads.training.startup import Startup
@@ -44,8 +45,6 @@ def train(
 ) -> Outcome | None:
     """Every worker calls it. Rank 0 writes the adapter and the tokenizer into `out`, and gets the outcome."""
     device = devices.find(job.device)
-    if device.type == "cpu":
-        memory.keep_freed_memory()
     try:
         return _train(job, model, data, out, checkpoints, reporter, Team.current(device))
     except torch.OutOfMemoryError as error:
@@ -90,8 +89,15 @@ def _train(
     def evaluate() -> tuple[float, list[str]]:
         model.eval()
         loss = engine.mean_loss(data.held_out)
-        answers = evaluation.answer(model, tokenizer, shown, team.device) if team.leads or weights.in_lockstep else []
-        return loss, answers
+        if not (team.leads or weights.in_lockstep):
+            return loss, []
+        try:
+            return loss, evaluation.answer(model, tokenizer, shown, team.device)
+        except Exception as error:  # examples are never worth a run
+            if weights.in_lockstep:
+                raise
+            note(f"No example answers: {cause(error)}.")
+            return loss, []
 
     restored = checkpoints.restore()
     state = checkpoint.load(restored, weights) if restored else State(*evaluate(), precision, loss_scale)
@@ -105,6 +111,7 @@ def _train(
 
     model.train()
     loop.run(job, schedule, state, engine, weights, team, checkpoints, reporter)
+    engine.give_back_memory()
     loss, answers = evaluate()
     if not math.isfinite(loss):
         raise JobError(loop.not_finite("held-out loss", state, job))

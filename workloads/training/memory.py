@@ -1,8 +1,6 @@
 """How many tokens one pass through the model may take."""
 
-import ctypes
 import os
-import platform
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +19,6 @@ from workloads.training.schedule import Rows
 _ENOUGH = {"cpu": 768, "cuda": 4096}
 _CONTAINER_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _USABLE = 0.8
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclass(frozen=True)
@@ -53,14 +50,6 @@ def recomputing(model: PreTrainedModel, *, needed: bool) -> AbstractContextManag
     """Gradient checkpointing: a pass keeps only each block's input, and computes the block again on its way back."""
     chosen = blocks(model) if needed else []
     return kernels.replaced([(vars(b), "forward", partial(checkpoint, b.forward, use_reentrant=False)) for b in chosen])
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each freed tensor back to the kernel, only to fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _spare_bytes(model: PreTrainedModel, device: torch.device) -> float:

@@ -48,7 +48,7 @@ class Startup:
             return engine
         longest = max(chain(data.train, data.held_out), key=lambda row: len(row.ids))
         probe = agreement.probe(longest, min(next(schedule.steps()), key=lambda row: len(row.ids)))
-        fast = Fast(self._model, device, len(longest.ids))
+        fast = Fast(self._model, device)
         budget = memory.budget(self._model, device, all_logits=False)
         with agreement.telling_weights(self._weights):
             failure = self._failure(lambda: self._check_fast(fast, plain, probe))
@@ -69,25 +69,35 @@ class Startup:
         try:
             check()
         except Exception as error:
+            # It may be this worker's alone, and the others are then waiting inside the pass for ever.
+            if self._weights.in_lockstep and isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+                raise
             failure = cause(error)
         if failure or self._team.device.type != "cpu":
             devices.release(self._team.device)
         return failure
 
     def _check_fast(self, fast: Fast, plain: Way, rows: Rows) -> None:
+        self._model.eval()  # no dropout
+        agreement.insist_that_rows_stay_apart(self._model, fast)
+        fast.insist_on_full_attention(len(rows[0].ids))
+        # Running out of memory here would choose the way that needs more, so only a pass far within it is risked.
+        tight = 4 * len(rows[0].ids) > plain.budget.fits
+        with memory.recomputing(self._model, needed=tight):
+            self._compare(fast, plain, rows)
+
+    def _compare(self, fast: Fast, plain: Way, rows: Rows) -> None:
         def plainly(factor: Tensor) -> Tensor:
             return torch.stack([plain.computation.backward([row], self._weights, factor) for row in rows]).sum()
 
         # Laid out with room to spare, as for a graph.
         (shape,) = graphs.plan([rows])
         arrays, _ = fast.lay_out(rows, shape)
-        self._model.eval()  # no dropout
-        with memory.recomputing(self._model, needed=2 * shape.tokens > plain.budget.fits):
-            found = self._result(rows, lambda factor: fast.backward_laid_out(arrays, shape, self._weights, factor))
-            reference = self._result(rows, plainly)
-            if self._model.get_output_embeddings().weight.dtype != torch.float32:
-                with agreement.rounding_differently(self._model):
-                    self._noise = agreement.distance(self._result(rows, plainly), reference)
+        found = self._result(rows, lambda factor: fast.backward_laid_out(arrays, shape, self._weights, factor))
+        reference = self._result(rows, plainly)
+        if self._model.get_output_embeddings().weight.dtype != torch.float32:
+            with agreement.rounding_differently(self._model):
+                self._noise = agreement.distance(self._result(rows, plainly), reference)
         agreement.insist(agreement.distance(found, reference), self._noise)
 
     def _add_graphs(self, engine: Engine, fast: Fast, schedule: Schedule, recorder: Recorder) -> None:

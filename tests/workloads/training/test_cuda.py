@@ -10,7 +10,7 @@ from tests.workloads.training.test_engine import KINDS, ROOMY
 from tests.workloads.training.test_lora import assert_learns_and_reproduces
 from tests.workloads.training.test_startup import plant_wrong_position, start
 from tests.workloads.training.test_workers import assert_all_weights_stepped, assert_same_run
-from workloads.training import agreement, attention, evaluation, graphs, model
+from workloads.training import agreement, attention, evaluation, graphs, kernels, model
 from workloads.training import device as devices
 from workloads.training.engine import Engine, Way
 from workloads.training.fast import Fast
@@ -27,7 +27,7 @@ SIXTEEN_BITS = ["fp16", "bf16"] if torch.cuda.is_available() and devices.is_ampe
 @pytest.mark.parametrize("precision", ["fp32", *SIXTEEN_BITS])
 def test_replayed_gradients_are_those_of_transformers_own_loss(model_of, precision, kind):
     exact, subject = (adapted(model_of("qwen2"), CARD, name) for name in ("fp32", precision))
-    rows, fast, recorder = rows_of(kind, 12), Fast(subject.model, CARD, 100), graphs.Recorder()
+    rows, fast, recorder = rows_of(kind, 12), Fast(subject.model, CARD), graphs.Recorder()
     arrays, shape = fast.lay_out(rows)
     factor = torch.ones((), device=CARD)
     with recorder.rehearsing():
@@ -50,9 +50,15 @@ def test_a_run_in_graphs_learns_what_plain_peft_reproduces(model_of, tmp_path, p
     assert_learns_and_reproduces(run, model_of("qwen2"))
 
 
+@pytest.mark.skipif(not shutil.which("gcc") or "bf16" not in SIXTEEN_BITS, reason="Triton cannot compile here")
+def test_tritons_kernels_are_used_where_they_can_be():
+    assert kernels._fused(CARD, torch.bfloat16)
+
+
 def test_the_kernels_of_a_card_older_than_ampere_do_too(model_of, tmp_path, monkeypatch):
     for module in (devices, attention):
         monkeypatch.setattr(module, "is_ampere_or_newer", lambda device: False)
+    monkeypatch.setattr(kernels, "_fused", lambda device, dtype: None)
     run = Run(tmp_path).train(model_of("qwen2"), device="cuda")
     assert run.notes[-1].endswith(f"in fp16, with {GRAPHS}"), run.notes
     assert_learns_and_reproduces(run, model_of("qwen2"))

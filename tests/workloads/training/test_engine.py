@@ -14,7 +14,7 @@ KINDS = ["one instruction", "two instructions", "nothing shared", "chats", "dupl
 
 
 def computation(name, model):
-    return Fast(model, CPU, longest_row=100) if name == "fast" else Plain(model, CPU)
+    return Fast(model, CPU) if name == "fast" else Plain(model, CPU)
 
 
 def assert_gives_transformers_gradients(subject, ways, rows):

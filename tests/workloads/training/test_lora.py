@@ -125,6 +125,28 @@ def test_a_step_that_only_the_fast_computation_spoils_is_done_again_plainly(mode
     assert_close(run.adapter, expected.adapter)
 
 
+def test_a_fault_of_the_fast_computation_does_not_wear_down_fp16s_scale(model_of, tmp_path, monkeypatch):
+    backward = Fast.backward
+    monkeypatch.setattr(Fast, "backward", lambda *arguments: backward(*arguments[:-1], torch.tensor(torch.nan)))
+    run = Run(tmp_path).train(model_of(), precision="fp16", epochs=1, checkpoint_seconds=0)
+    assert json.loads((run.restore() / "state.json").read_text())["loss_scale"] == loop.first_loss_scale("fp16")
+
+
+def test_a_held_out_loss_that_only_the_fast_computation_spoils_is_taken_again(model_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(Fast, "loss", lambda *arguments: torch.tensor(torch.nan))
+    assert_learns_and_reproduces(Run(tmp_path).train(model_of()), model_of())
+
+
+def test_a_failure_to_answer_the_examples_does_not_lose_the_run(model_of, tmp_path, monkeypatch):
+    def exhausted(*arguments):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(evaluation, "answer", exhausted)
+    run = Run(tmp_path).train(model_of(), epochs=1)
+    assert (run.outcome.answers, run.notes[-1]) == ([], "No example answers: out of memory.")
+    assert run.adapter
+
+
 def test_a_model_that_cannot_fit_is_told_what_would(model_of, tmp_path, monkeypatch):
     def exhausted(*arguments):
         raise torch.OutOfMemoryError

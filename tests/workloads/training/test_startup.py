@@ -79,13 +79,20 @@ def test_a_window_that_only_a_held_out_row_outgrows_counts_too(model_of):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("bloom", {}), ("gemma2", {"head_dim": 16})],
-    ids=["state between tokens", "its own attention", "capped attention"],
+    [("bloom", {}), ("gemma2", {"head_dim": 16})],
+    ids=["its own attention", "capped attention"],
 )
 def test_a_model_that_the_layout_does_not_suit_falls_back(model_of, family, changes):
     way, notice = start(model_of(family, **changes))
     assert way == "the plain computation"
     assert notice.startswith("Using the plain computation")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_state_between_tokens_is_caught_even_where_rounding_would_hide_it(model_of, precision):
+    way, notice = start(model_of("lfm2", layer_types=["conv", "full_attention"]), precision=precision)
+    assert way == "the plain computation"
+    assert "one row's tokens reach the next row" in notice
 
 
 def test_a_setting_forces_the_plain_computation(model_of):
