@@ -106,6 +106,7 @@ def teardown(deployment: Deployment, options: Options, say: Callable[[str], None
 
 def _look_inside(kube: Kube, outline: Outline, options: Options) -> Inside | None:
     try:
+        kube.serves("v1", "Namespace")  # with no queues, the next line asks the cluster nothing
         workloads = _workloads(kube, outline)
     except UnreachableError as error:
         if options.cluster_gone:

@@ -2,11 +2,9 @@
 
 import hashlib
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from infra.plan import Chart, Manifest, Plan
 from infra.terraform.stack import Code, Stack, document
-from workloads.errors import InputError
 
 CHART = Path(__file__).with_name("chart")
 CHART_VERSION = "1.0.0"
@@ -17,11 +15,6 @@ _WHOLE_OR_NOT_AT_ALL = {"atomic": True, "timeout": PATIENCE, "timeouts": dict.fr
 
 
 def release(stack: Stack, chart: Chart, after: list[str], *, awaited: bool = True) -> str:
-    if urlsplit(chart.repository or chart.chart).password:
-        raise InputError(
-            "charts: the address holds a password, which would be in the stack and its state. "
-            "Sign in with `helm registry login`, or give a folder of charts."
-        )
     return stack.resource(
         "helm_release",
         chart.release,

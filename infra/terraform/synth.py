@@ -109,7 +109,8 @@ def _construct(scope: Any, words: tuple[str, ...], body: Body) -> None:
         case "variable", name:
             construct = cdktf.TerraformVariable(scope, path)
         case "output", name:
-            construct = cdktf.TerraformOutput(scope, path, value=body["value"])
+            # As an override, a list would be appended to itself.
+            construct, body = cdktf.TerraformOutput(scope, path, **body), {}
         case "local", name:
             return scope.add_override(f"locals.{name}", body["value"])
         case _:  # cdktf is older than ephemeral resources

@@ -24,7 +24,7 @@ def test_k3s_example_is_a_valid_stack_with_its_store_and_without_its_hosts(tmp_p
     assert "StatefulSet" in stack
     assert "example.com" not in stack
     agent = yaml.safe_load((project.out / "platform/hosts/gpu1.yaml").read_text())
-    assert agent == {"node-name": "gpu1", "node-ip": "192.168.10.11", "server": "https://192.168.10.10:6443"}
+    assert agent == {"node-name": "gpu1", "node-external-ip": "192.168.10.11", "server": "https://192.168.10.10:6443"}
 
 
 def test_platform_with_a_store_of_the_users_has_no_storage_stack(tmp_path):
@@ -55,7 +55,7 @@ def test_no_key_and_no_token_of_a_url_is_written(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "out", "environ", "message"),
     [
-        ({"charts": "https://me:hush@charts.invalid"}, "out", {}, "charts: the address holds a password"),
+        ({"charts": "https://me:hush@charts.invalid"}, "out", {}, "charts: a password"),
         ({"pools": []}, "out", {}, "pools"),
         ({}, "platform.yaml", {}, "Give a folder as --out"),
         ({}, "out", {"PATH": ""}, "synth needs Node.js"),
