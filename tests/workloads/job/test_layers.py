@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from workloads.errors import InputError
@@ -78,3 +80,8 @@ def test_a_path_that_names_nothing_is_refused(store, fault):
 def test_data_in_the_place_of_a_job_file_is_told_its_flag(tmp_path):
     with pytest.raises(InputError, match="--data"):
         resolve({}, tmp_path / "rows.jsonl", {}, None)
+
+
+def test_the_example_differs_from_a_clusters_defaults_only_in_its_rows_and_a_stated_precision():
+    example = resolve({}, Path(__file__).parents[3] / "examples/jobs/aks-sample.yaml", ACCOUNT, None)
+    assert example == resolve({"max_samples": 1000, "precision": "bf16"}, None, ACCOUNT, None)
