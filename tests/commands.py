@@ -22,13 +22,13 @@ def document(ran):
 
 
 def own_network():
-    """A command's prefix that leaves it only loopback: one of Ray's listeners binds every interface."""
+    """A command's prefix that leaves it only loopback, for a program that binds every interface or may call home."""
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
     prefix = ["unshare", "--net", *user, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     try:
         subprocess.run([*prefix, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip("Ray is tested in a network namespace, which needs Linux, unshare and ip")
+        pytest.skip("this runs in a network namespace, which needs Linux, unshare and ip")
     return prefix
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+from tests.commands import own_network
 from tests.infra.project import Project
 from tests.programs import conda_prefix
 
@@ -10,7 +11,7 @@ PROVIDERS = ["random=3.9", "helm=3.1", "kubernetes=3.1", "azurerm=4.74"]
 
 def offline(*command):
     """In a network of its own with nothing in it, so that nothing can reach Azure or a metadata address."""
-    return ["unshare", "--map-root-user", "--net", *map(str, command)]
+    return [*own_network(), *map(str, command)]
 
 
 class TerraformProject(Project):
