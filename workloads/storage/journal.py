@@ -29,7 +29,7 @@ class Journal:
         self._metrics = {json.loads(line)["step"]: line for line in run.lines("metrics.jsonl")}
         self._stored_lines, self._metrics_due = len(self._log), False
         self._logged_progress = float("-inf")
-        self._closing = threading.Event()
+        self._closing, self._news = False, threading.Event()
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
 
     def __enter__(self) -> Self:
@@ -38,7 +38,8 @@ class Journal:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.set()
+        self._closing = True
+        self._news.set()
         self._writer.join()
         self._metrics_due = True
         self._write()
@@ -50,6 +51,7 @@ class Journal:
     def note(self, text: str) -> None:
         self._update(notes=[*self._heartbeat.notes, text])
         self.record(text)
+        self._news.set()  # a job that is killed before the next beat should still have said it
 
     def record(self, text: str) -> None:
         """For the log alone."""
@@ -80,7 +82,11 @@ class Journal:
             setattr(self._heartbeat, name, value)
 
     def _keep_writing(self) -> None:
-        while not self._closing.wait(BEAT_ON_DISK if self._run.store.on_disk else BEAT_REMOTE):
+        while True:
+            self._news.wait(BEAT_ON_DISK if self._run.store.on_disk else BEAT_REMOTE)
+            self._news.clear()
+            if self._closing:
+                return
             try:
                 self._write()
             except TuneyardError as error:
