@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from obstore.store import MemoryStore
 
 from tests.bed.fixtures import until
 from tests.bed.relay import CLONE_NEWNET
@@ -59,6 +60,8 @@ def inside(namespace):
     def enter(file):
         assert ctypes.CDLL(None).setns(file.fileno(), CLONE_NEWNET) == 0
 
+    # obstore starts its threads at first use and keeps them: born in there, they would cut later tests off.
+    MemoryStore().put("wake", b"")
     with Path("/proc/thread-self/ns/net").open() as home, Path("/run/netns", namespace).open() as there:
         enter(there)
         try:
