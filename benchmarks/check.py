@@ -16,8 +16,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from tests import first_release
+
 ROOT = Path(__file__).resolve().parents[1]
-BASELINE = "a143631"
 MOST_TIME_RATIO, MOST_WAIT_RATIO, MOST_MEGABYTES = 0.5, 1.1, 1000
 
 COMMAND = (sys.executable, "-m", "workloads.llm_training")
@@ -59,11 +60,8 @@ def main() -> int:
 
 
 def compare_checks(folder: Path, files: dict[int, Path], model: str) -> bool:
-    """Prints the cost of `check` on `files`, now and at BASELINE, and returns whether it is within the limits."""
-    (old := folder / BASELINE).mkdir()
-    subprocess.run(
-        ["tar", "-x"], input=subprocess.check_output(["git", "archive", BASELINE], cwd=ROOT), cwd=old, check=True
-    )
+    """Prints the cost of `check` on `files`, now and at release 0.1, and returns whether it is within the limits."""
+    old = first_release.unpack(folder)
     for tree in (old, ROOT):  # compiles the modules, and fetches the tokenizer
         check(tree, model, write_rows(folder / "few.jsonl", 20), 20)
     distinct = max(files) // 10
@@ -72,10 +70,10 @@ def compare_checks(folder: Path, files: dict[int, Path], model: str) -> bool:
     print(f"{'check':9}{'instruction':>12}{'rows':>9}{'seconds':>9}{'CPU s':>8}{'peak MB':>9}")
     for kind, rows, path in cases:
         before, now = check(old, model, path, rows), check(ROOT, model, path, rows)
-        for name, cost in ((BASELINE, before), ("now", now)):
+        for name, cost in ((first_release.COMMIT, before), ("now", now)):
             figures = f"{cost.seconds:9.1f}{cost.cpu_seconds:8.1f}{cost.megabytes:9.0f}"
             print(f"{name:9}{kind:>12}{rows:9,}{figures}", flush=True)
-    print(f"At {rows:,} rows check takes {now.seconds / before.seconds:.2f} of the time that {BASELINE} takes.\n")
+    print(f"At {rows:,} rows check takes {now.seconds / before.seconds:.2f} of release 0.1's time.\n")
     return now.seconds / before.seconds <= MOST_TIME_RATIO and now.megabytes <= MOST_MEGABYTES
 
 

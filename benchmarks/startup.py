@@ -1,23 +1,22 @@
 """How long a two-worker job holds its GPUs without training, beside release 0.1 and a bare Ray Train job.
 
-python -m benchmarks.startup [--jobs baseline first second floor]
+python -m benchmarks.startup [--jobs baseline first second own-image floor]
 
 It runs on the tests' cluster, and needs what that needs, the repository's history, and 30 GB of disk.
 """
 
 import argparse
-import io
 import json
 import os
 import shutil
-import subprocess
 import sys
-import tarfile
+import sysconfig
 import tempfile
 import time
 from datetime import datetime
 from pathlib import Path
 
+from tests import first_release
 from tests.bed import images, package_index
 from tests.bed import platform as platforms
 from tests.bed.fixtures import Bed
@@ -33,8 +32,7 @@ from workloads.launchers.task import State, Task
 from workloads.storage.store import open_store
 
 ROOT = Path(__file__).parents[1]
-BASELINE = "a143631"
-JOBS = ("baseline", "first", "second", "floor")
+JOBS = ("baseline", "first", "second", "own-image", "floor")
 MOST_RATIOS = {"first": 2 / 3, "second": 1 / 3}
 ROWS = 16
 DO_NOTHING = """
@@ -53,6 +51,9 @@ class Bench:
         shared = shutil.copytree(packages, bed.mounted / "site-packages", copy_function=os.link)
         certificate = (bed.state / "pki/ca.crt").read_bytes()
         bed.load_image(images.image_like_the_default(certificate, shared, has_python=True))
+        # This environment has the pinned requirements too, compiled.
+        complete = Path(sysconfig.get_path("purelib"))
+        bed.load_image(images.image_like_the_default(certificate, complete, has_python=True, name="complete"))
         # Release 0.1's pins are among these.
         lines = (ROOT / "workloads/client/requirements.txt").read_text().splitlines()
         folders = [python_wheels(*(line for line in lines if not line.startswith("#"))), python_wheels(boot.UV)]
@@ -72,8 +73,11 @@ class Bench:
         environ = {"KUBECONFIG": str(self._platform.kubeconfig), "PYTHONPATH": str(tree)}
         keys = self._keys | {"model": self._model, "data": "rows.jsonl", "max_samples": ROWS, "epochs": 1}
         keys |= {"name": name, "learning_rate": 0.01, "batch_size": 8, "examples": 0}
+        if name == "own-image":
+            keys["image"] = "localhost/complete:bed"
+        install = "--no-install" if name == "own-image" else "--install"
         flags = [f"--{key.replace('_', '-')}={value}" for key, value in keys.items()]
-        for command in (["connect"], ["submit", "--detach", "--install", *flags]):
+        for command in (["connect"], ["submit", "--detach", install, *flags]):
             ran = self._bed.cli(*command, cwd=self._folder, env=environ)
             if ran.returncode:
                 sys.exit(ran.stdout + ran.stderr)
@@ -111,16 +115,13 @@ def main() -> int:
     names, seconds = parser.parse_args().jobs, {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        archive = subprocess.run(["git", "archive", BASELINE], cwd=ROOT, capture_output=True, check=True).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder / "baseline", filter="data")
         bed = Bed("startup", folder)
         bed.install()
         try:
             bed.up({"kueue", "kuberay"})
             bench = Bench(bed, folder)
             for name in names:
-                tree = folder / "baseline" if name == "baseline" else ROOT
+                tree = first_release.unpack(folder) if name == "baseline" else ROOT
                 seconds[name] = bench.do_nothing(name) if name == "floor" else bench.fine_tune(name, tree)
                 ratio = f"{seconds[name] / seconds['baseline']:.2f}" if "baseline" in seconds else ""
                 print(f"{name:10}{seconds[name]:6.0f} s  {ratio}", flush=True)

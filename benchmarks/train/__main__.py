@@ -18,14 +18,17 @@ import torch
 from benchmarks.train import cases
 from benchmarks.train.trainers import TRAINERS
 from benchmarks.train.trial import Trial
+from tests import first_release
 from workloads.trainer.schedule import common_prefix
 
 Report = dict[str, Any]
 
+ROOT = Path(__file__).parents[2]
 ROUNDS = 3
+FIRST_RELEASE = "tuneyard-0.1"
 # NAME:N passes N rows through the model at a time. Without it, a whole step's.
 DEFAULT_TRAINERS = {
-    "cpu": "tuneyard llamafactory-aks:1 llamafactory:1 llamafactory:4 trl:1",
+    "cpu": "tuneyard tuneyard-0.1 llamafactory-aks:1 llamafactory:1 llamafactory:4 trl:1",
     "cuda": "tuneyard peft-aks:1 peft liger unsloth unsloth-packed",
 }
 # These peers pin other versions than ours, and get environments of their own.
@@ -40,8 +43,8 @@ def main() -> None:
     options = _parser(device).parse_args()
     if not options.viggo.is_file():
         sys.exit(f"error: {options.viggo} is not a file. Give ViGGO's train.jsonl, in Alpaca form.")
-    if unknown := {trainer.partition(":")[0] for trainer in options.trainers} - TRAINERS.keys():
-        sys.exit(f"error: there is no trainer {min(unknown)}. Choose from {', '.join(TRAINERS)}.")
+    if unknown := {trainer.partition(":")[0] for trainer in options.trainers} - {*TRAINERS, FIRST_RELEASE}:
+        sys.exit(f"error: there is no trainer {min(unknown)}. Choose from {', '.join([*TRAINERS, FIRST_RELEASE])}.")
     if any(options.batch_size % int(trainer.partition(":")[2] or 1) for trainer in options.trainers):
         sys.exit(f"error: each trainer's rows per pass must divide the {options.batch_size} rows of a step.")
     trainers = [trainer for trainer in options.trainers if _is_installed(trainer)]
@@ -164,8 +167,9 @@ def _start(trainer: str, trial: Trial, work: Path, python: str, log: Path) -> su
     name, _, rows_per_pass = trainer.partition(":")
     work.mkdir()
     (work / "trial.json").write_text(json.dumps(asdict(trial) | {"work": str(work)}), encoding="utf-8")
+    source, name = (first_release.unpack(work), "tuneyard") if name == FIRST_RELEASE else (ROOT, name)
     command = [python, "-um", "benchmarks.train.trainers", "trial.json", name, rows_per_pass or str(trial.batch_size)]
-    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(source), *filter(None, [os.environ.get("PYTHONPATH")])]
     same = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONPATH": os.pathsep.join(paths)}
     with log.open("w") as errors:
         pipe = subprocess.PIPE

@@ -54,7 +54,7 @@ def usual_image(certificate):
     return image("ray", entries, {"Env": env, "Cmd": ["bash"]})
 
 
-def image_like_the_default(certificate, packages, has_python=False):
+def image_like_the_default(certificate, packages, has_python=False, name="python3"):
     """Returns an image shaped like the AKS sample's, which is built on Azure Linux's Python image.
 
     Its Python is no virtual environment, and is called only `python3`, unless it `has_python`. Its site-packages is
@@ -72,9 +72,9 @@ def image_like_the_default(certificate, packages, has_python=False):
         **{f"opt/python/lib/{path.name}": str(path) for path in standard_library.parent.glob("libpython*")},
         **{f"opt/python/lib/{VERSION}/{path.name}": str(path) for path in modules},
         # Debian's Python looks for the second name.
-        **{f"opt/python/lib/{VERSION}/{name}-packages": str(packages) for name in ("site", "dist")},
+        **{f"opt/python/lib/{VERSION}/{kind}-packages": str(packages) for kind in ("site", "dist")},
     }
-    return image("python3", entries, {"Env": ["PATH=/opt/python/bin:/usr/bin:/usr/sbin"], "User": "nonroot:nonroot"})
+    return image(name, entries, {"Env": ["PATH=/opt/python/bin:/usr/bin:/usr/sbin"], "User": "nonroot:nonroot"})
 
 
 def _fastest_python():

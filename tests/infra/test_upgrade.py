@@ -1,16 +1,15 @@
 """A platform that the first release built, upgraded in place while one of that release's jobs trains."""
 
-import io
 import json
 import os
 import re
 import subprocess
 import sys
-import tarfile
 
 import pytest
 
 from tests.commands import until
+from tests.first_release import unpack
 from tests.infra.platforms import ROOT
 from tests.infra.project import Project, bed_platform
 from tests.workloads.data.rows import numbered, save
@@ -18,18 +17,15 @@ from workloads.storage.store import open_store
 
 pytestmark = [pytest.mark.operators("kueue", "kuberay"), pytest.mark.proof]
 
-FIRST_RELEASE = "a143631"
-
 
 @pytest.fixture
 def first_release(tmp_path):
     """The variables with which Python runs the first release's code."""
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
+    try:
+        tree = unpack(tmp_path)
+    except subprocess.CalledProcessError:
         pytest.skip("needs the repository's history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "first", filter="data")
-    return {"PYTHONPATH": os.pathsep.join([str(tmp_path / "first"), str(ROOT / "tests/startup")])}
+    return {"PYTHONPATH": os.pathsep.join([str(tree), str(ROOT / "tests/startup")])}
 
 
 def test_upgrade_replaces_nothing_and_the_running_job_goes_on(bed, first_release, tiny_model, tmp_path):
