@@ -23,5 +23,5 @@ addons:
   kuberay: {state: installed, namespace: redhat-ods-applications}
   kueue: {values: values/kueue-mirror.yaml}
 defaults:
-  image: registry.example.com/tuneyard/runtime:0.1.0    # built from the Containerfile
+  image: registry.example.com/tuneyard/runtime:0.2.0    # built from the Containerfile
   install: false
