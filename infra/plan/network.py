@@ -4,6 +4,7 @@ from infra.plan.parts import OWNER_LABEL, Manifest
 
 METADATA_ADDRESSES = {"0.0.0.0/0": ["169.254.169.254/32", "168.63.129.16/32"], "::/0": ["fd00:ec2::254/128"]}
 """Where a cloud hands out a node's own credentials, by address family. The second is Azure's WireServer."""
+API_SERVER_PORTS = (443, 6443)
 
 
 def no_ingress(namespace: str) -> Manifest:
@@ -23,6 +24,8 @@ def no_metadata(namespace: str) -> Manifest:
             {"to": [{"namespaceSelector": {}}, *outside]},
             # A resolver may be on the node, or at one of those addresses.
             {"ports": [{"protocol": protocol, "port": 53} for protocol in ("UDP", "TCP")]},
+            # A gateway needs the API server, which may be on a node. In Cilium an ipBlock never matches one.
+            {"ports": [{"protocol": "TCP", "port": port} for port in API_SERVER_PORTS]},
         ],
     }
     return _policy("tuneyard-no-metadata", namespace, spec)

@@ -100,7 +100,7 @@ def test_nothing_reaches_a_teams_pods_unless_a_job_opens_its_own(plan):
 def test_jobs_may_reach_everything_but_the_nodes_metadata_service(tmp_path, document, namespace):
     policies = [each for each in objects(plan_of(tmp_path, document)).values() if each["kind"] == "NetworkPolicy"]
     (spec,) = [p["spec"] for p in policies if p["metadata"]["namespace"] == namespace and "egress" in p["spec"]]
-    anywhere, names = spec["egress"]
+    anywhere, *by_port = spec["egress"]
 
     def is_open(address):
         blocks = (peer["ipBlock"] for peer in anywhere["to"] if "ipBlock" in peer)
@@ -112,7 +112,9 @@ def test_jobs_may_reach_everything_but_the_nodes_metadata_service(tmp_path, docu
 
     assert not any(map(is_open, ["169.254.169.254", "168.63.129.16", "fd00:ec2::254"]))
     assert all(map(is_open, ["203.0.113.7", "10.0.0.2", "2001:db8::7"]))
-    assert {port["port"] for port in names["ports"]} == {53}
+    # Open at any address: DNS, and an API server on a node. The metadata services answer at 80 and 32526.
+    assert not any("to" in rule for rule in by_port)
+    assert {port["port"] for rule in by_port for port in rule["ports"]} == {53, 443, 6443}
     assert spec["policyTypes"] == ["Egress"]
 
 
