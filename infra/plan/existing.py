@@ -7,9 +7,10 @@ from typing import Any
 import queues
 from infra.plan import stores
 from infra.plan.faults import STORE_KEYS, Fault
-from infra.plan.parts import BASELINE, OPENSHIFT_LABELS, Machines, Site
+from infra.plan.parts import BASELINE, OPENSHIFT_LABELS, SERVICE_ACCOUNT, Machines, Site
 from infra.plan.shapes import queue_pool
 from infra.spec import Existing, Platform
+from workloads.launchers.kubernetes.endpoint.names import GATEWAY_ACCOUNT
 
 
 def plan_existing(platform: Platform, cluster: Existing) -> Site:
@@ -21,8 +22,13 @@ def plan_existing(platform: Platform, cluster: Existing) -> Site:
     annotations = {"azure.workload.identity/client-id": cluster.client_id} if cluster.client_id else {}
     notes = stores.named_notes(platform)
     if platform.store_needs_identity:
-        subject = f"system:serviceaccount:{stores.controller_namespace(platform)}:{stores.CONTROLLER_ACCOUNT}"
-        notes.append(f"To record usage, the identity cluster.client_id needs a federated credential for {subject}.")
+        accounts = [f"{platform.namespace}:{account}" for account in (SERVICE_ACCOUNT, GATEWAY_ACCOUNT)]
+        accounts.append(f"{stores.controller_namespace(platform)}:{stores.CONTROLLER_ACCOUNT}")
+        subjects = ", ".join(f"system:serviceaccount:{account}" for account in accounts)
+        notes.append(
+            "For jobs, endpoints and usage, the identity cluster.client_id needs a federated credential for each of "
+            f"{subjects}."
+        )
     if on_openshift_by_helm:
         notes.append(
             "NVIDIA supports its operator on OpenShift only from OperatorHub. Prefer that, and mark it installed."

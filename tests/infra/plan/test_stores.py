@@ -128,3 +128,11 @@ def test_offline_hosts_keep_the_image_that_they_have(tmp_path):
 def test_file_that_would_share_a_store_is_refused(tmp_path, document, fault):
     with pytest.raises(InputError, match=fault):
         plan_of(tmp_path, document)
+
+
+def test_existing_clusters_identity_is_told_of_every_account_that_signs_in_as_it(tmp_path):
+    plan = plan_of(tmp_path, existing({"client_id": BOB}, store=f"azure://shared@{ACCOUNT}/"))
+    accounts = [each["metadata"] for stage in plan.stages for each in stage if each["kind"] == "ServiceAccount"]
+    subjects = [f"system:serviceaccount:{each['namespace']}:{each['name']}" for each in accounts]
+    (note,) = [note for note in plan.site.notes if "federated credential" in note]
+    assert len(subjects) == 3 and all(subject in note for subject in subjects)
