@@ -15,6 +15,11 @@ ENVIRON = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1", 
 """What the server's environment needs, besides its key in KEY_VARIABLE."""
 MAX_RANKS = (16, 32, 64, 128, 256, 320, 512)
 """The values of --max-lora-rank, from its default upward."""
+MAX_SEQUENCES = 128
+"""How many answers an engine writes at once. Others wait.
+
+On a GPU, a model with recurrent layers does not start without room for that many states. vLLM's own is up to 1,024.
+"""
 
 # vLLM's parser of tool calls, by the first of these texts that a chat template holds.
 _TOOL_PARSERS = {
@@ -44,6 +49,7 @@ def arguments(spec: EngineSpec, model: str, *, host: str, port: int, gpus: int =
     """
     flags = [model, "--host", host, "--port", str(port), "--served-model-name", MODEL_NAME]
     flags += ["--max-model-len", "auto", "--language-model-only", "--disable-uvicorn-access-log"]
+    flags += ["--max-num-seqs", str(MAX_SEQUENCES)]
     # A base model's own defaults, such as a repetition penalty, would change the answers that training scored.
     flags += ["--generation-config", "vllm"]
     # The files and the text that training read. vLLM would prefer those in Mistral's own formats.

@@ -416,10 +416,11 @@ def test_results_that_cannot_share_an_engine_are_refused(names):
         require_one_base([RESULTS[name] for name in names])
 
 
-def test_rank_is_rounded_up_to_one_that_vllm_takes():
+def test_rank_and_batch_size_are_ones_that_vllm_starts_with():
     flags = vllm.arguments(spec_for([RESULTS["first"], RESULTS["large"]]), "base", host="127.0.0.1", port=1)
     assert flags[flags.index("--max-lora-rank") + 1] == "256"
     assert "--enable-lora" not in vllm.arguments(spec_for([RESULTS["whole"]]), "whole", host="127.0.0.1", port=1)
+    assert flags[flags.index("--max-num-seqs") + 1] == "128"
 
 
 @pytest.mark.parametrize(

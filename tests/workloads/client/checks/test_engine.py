@@ -23,6 +23,24 @@ def test_a_model_that_does_not_fit_is_refused_with_the_gpus_that_would_do():
 
 def test_gpus_that_do_not_divide_the_attention_heads_are_refused():
     assert engine.refusal(SPEC, SEVEN_B, CONFIG, A100, 8)
+    grouped = CONFIG | {"num_key_value_heads": 4}
+    assert "4 key heads" in engine.refusal(SPEC, SEVEN_B, grouped, A100, 7)
+    assert engine.refusal(SPEC, SEVEN_B, {"num_attention_heads": 16, "num_key_value_heads": 2}, A100, 4) is None
+
+
+def test_model_that_vllm_runs_in_fp32_on_a_t4_takes_no_adapter_there_and_twice_the_memory():
+    gemma, merged = CONFIG | {"model_type": "gemma3"}, SPEC.model_copy(update={"max_rank": 0})
+    assert "`merge`" in engine.refusal(SPEC, SEVEN_B, gemma, T4, 4)
+    assert "--gpus 4" in engine.refusal(merged, SEVEN_B, gemma, T4, 2)
+    assert engine.refusal(merged, SEVEN_B, gemma, T4, 4) is engine.refusal(SPEC, SEVEN_B, gemma, A100, 1) is None
+
+
+def test_states_of_linear_attention_need_room_too():
+    states = {"linear_num_value_heads": 48, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    states |= {"mamba_ssm_dtype": "float32", "layer_types": [*["linear_attention"] * 3, "full_attention"] * 16}
+    l4 = GpuModel("L4", 22, bf16=True)
+    assert engine.refusal(SPEC, SEVEN_B, CONFIG, l4, 1) is None
+    assert "--gpus 2" in engine.refusal(SPEC, SEVEN_B, CONFIG | states, l4, 1)
 
 
 @pytest.mark.parametrize(
