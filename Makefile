@@ -14,6 +14,8 @@ QUICK := tests/queues tests/test_surface.py tests/formats tests/infra/plan tests
 # The tests start hundreds of Python processes. None should compile the sources again: see also tests/startup/.
 PYTEST = env -u PYTHONDONTWRITEBYTECODE $(UV_INDEX_SETTING) OMP_NUM_THREADS=1 \
   PYTHONPATH="$(CURDIR)/tests/startup$${PYTHONPATH:+:$$PYTHONPATH}" $(BIN)/python -m pytest
+# tests/bed/fixtures.py forms the groups.
+IN_GROUPS := -n 3 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo up quick test proof lint docs
 
@@ -26,13 +28,13 @@ up: $(VENV)/has-infra
 quick: $(VENV)/has-train,infra,dev
 	@$(PYTEST) -n 2 --dist loadfile $(QUICK) $(ARGS)
 
-# Two processes for the files on the bed, and one that starts on the rest. tests/bed/fixtures.py forms the groups.
+# Two processes for the files on the bed, and one that starts on the rest.
 test: $(VENV)/has-train,infra,dev
-	@$(PYTEST) -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	@$(PYTEST) $(IN_GROUPS) $(ARGS)
 
 # The tests that are too long for every run, such as the default job with its real install.
 proof: $(VENV)/has-train,infra,dev
-	@$(PYTEST) -m proof -rP $(ARGS)
+	@$(PYTEST) -m proof $(IN_GROUPS) -raP --durations=25 $(ARGS)
 
 docs: $(VENV)/has-infra
 	$(BIN)/python docs/generate.py

@@ -2,7 +2,7 @@
 
 Each node reports 96 CPUs and 1,800 GiB, and node2 reports 8 GPUs with no device behind them. Set BED_NAME to run
 beside another bed. Each test process has one cluster, which is emptied between files. With BED_KEEP=1 it outlives the
-tests, and the next run empties it and uses it again.
+tests, and the next run empties it and uses it again. Each file of proofs gets a new cluster.
 """
 
 import base64
@@ -37,6 +37,28 @@ ON_RAY = ("test_default_image.py", "test_jobs_on_the_bed.py", "test_methods_on_t
 # Each of the two starts with a file that needs every operator: its cluster then serves all later files.
 FIRST_FILES = (*ON_RAY, "test_on_the_bed.py", "test_tune_on_the_bed.py")
 LAST_FILE = "test_platform.py"  # it removes a node, so no other file can use its cluster
+# The proofs of three processes, about equally long. Whichever ends first takes the short files, which are not listed.
+# The second mostly waits at first, while the others have a core each.
+PROOFS = {
+    "on Ray": (
+        "tests/bed/test_default_image.py",
+        "tests/workloads/client/test_cost_on_the_bed.py",
+        "tests/infra/test_upgrade.py",
+        "tests/infra/test_teams_with_jobs_on_the_bed.py",
+        "tests/workloads/runtime/kinds/test_tune_on_the_bed.py",
+    ),
+    "waiting": (
+        "tests/workloads/controller/test_on_the_bed.py",
+        "tests/workloads/launchers/kubernetes/endpoint/test_engine_on_the_bed.py",
+        "tests/workloads/serving/test_endpoint_on_the_bed.py",
+        "tests/infra/terraform/test_teams.py",
+    ),
+    "computing": (
+        "tests/workloads/serving/test_real_deployments.py",
+        "tests/workloads/runtime/kinds/test_overfitting.py",
+        "tests/infra/k3s/test_teams.py",
+    ),
+}
 _FILES_ON_THE_BED = pytest.StashKey[set]()
 _RUNNING = pytest.StashKey["Bed"]()
 
@@ -55,15 +77,27 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(config, items):
     """Puts the files that use the bed first, so that each can take over the cluster of the one before."""
     if "proof" not in config.option.markexpr:  # these take many minutes, so they run only when asked for
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("proof")])
-        items[:] = [item for item in items if not item.get_closest_marker("proof")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_proof(item)])
+        items[:] = [item for item in items if not _is_proof(item)]
     on_the_bed = config.stash[_FILES_ON_THE_BED] = {item.path for item in items if "bed" in item.fixturenames}
     places = {name: place for place, name in enumerate([*FIRST_FILES, "any other", LAST_FILE])}
-    items.sort(key=lambda item: (item.path not in on_the_bed, places.get(item.path.name, places["any other"])))
+    proofs = {file: group for group, files in PROOFS.items() for file in files}
+
+    def place_and_group(item):
+        file, name = item.nodeid.partition("::")[0], item.path.name
+        if _is_proof(item) and file in proofs:
+            return (0, list(proofs).index(file)), proofs[file]
+        if item.path in on_the_bed:
+            return (1, places.get(name, places["any other"])), "ray" if name in ON_RAY else "bed"
+        return (2, 0), file
+
+    items.sort(key=lambda item: place_and_group(item)[0])
     for item in items:
-        bed_group = "ray" if item.path.name in ON_RAY else "bed"
-        file = item.nodeid.partition("::")[0]
-        item.add_marker(pytest.mark.xdist_group(bed_group if item.path in on_the_bed else file))
+        item.add_marker(pytest.mark.xdist_group(place_and_group(item)[1]))
+
+
+def _is_proof(item):
+    return item.get_closest_marker("proof") is not None
 
 
 def pytest_runtest_setup(item):
@@ -92,6 +126,8 @@ def bed(request, tmp_path_factory):
     operators = set(marker.args if marker else OPERATORS)
     cluster.install()
     may_reuse = _RUNNING in request.config.stash or os.environ.get("BED_KEEP") == "1"
+    # Proofs leave firewalls, large images and whole platforms. A new cluster takes little longer than emptying one.
+    may_reuse &= not any(map(_is_proof, request.session.items))
     request.config.stash[_RUNNING] = cluster
     try:
         if not (may_reuse and cluster.reuse(operators)):
