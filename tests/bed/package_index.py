@@ -10,6 +10,17 @@ from packaging.utils import parse_wheel_filename
 from tests.bed.fixtures import HOST
 
 
+def write_wheel(folder, name, *needs):
+    """Writes version 1 of a package with one empty module, and returns its path."""
+    with zipfile.ZipFile(path := folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
+        metadata = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1", *(f"Requires-Dist: {n}" for n in needs)]
+        wheel.writestr(f"{name}.py", "")
+        wheel.writestr(f"{name}-1.dist-info/METADATA", "\n".join(metadata))
+        wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{name}-1.dist-info/RECORD", "")
+    return path
+
+
 def serve(bed, wheels, folder):
     """Serves `wheels` and, like PyPI, their metadata from `folder` until `bed.stop("index")`. Returns the URL."""
     for wheel in wheels:

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 import shutil
-import zipfile
 
 import pytest
 
@@ -52,12 +51,8 @@ def index_of(bed, tmp_path):
 
 
 def test_both_kinds_of_job_start_and_install_over_the_image(platform, image, index_of, tmp_path):
-    with zipfile.ZipFile(path := tmp_path / "marker-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("marker.py", "")
-        wheel.writestr("marker-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: marker\nVersion: 1\n")
-        wheel.writestr("marker-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("marker-1.dist-info/RECORD", "")
-    keys = {"image": image, "package_index": index_of(path), "queue": "team-a", "store": platform.record.store}
+    index = index_of(package_index.write_wheel(tmp_path, "marker"))
+    keys = {"image": image, "package_index": index, "queue": "team-a", "store": platform.record.store}
     launcher = platform.launcher()
     for target, workers in [("rayjob", 0), ("trainjob", 1)]:
         placement = Placement(name=target, target=target, workers=workers, retries=0, **keys)

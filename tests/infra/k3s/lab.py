@@ -113,6 +113,14 @@ class Lab:
         self.hosts.append(Host(self, name, 100 + len(self.hosts), **hardware))
         return self.hosts[-1]
 
+    def hosts_of_the_bed(self):
+        """Returns a server and an agent, named after the bed's nodes. The server has its node's disk."""
+        server, agent, disk = self.host("node1"), self.host("node2"), self.bed.state / "n1/varlib/tuneyard"
+        disk.mkdir(exist_ok=True)
+        (server / "/var/lib").mkdir()
+        (server / "/var/lib/tuneyard").symlink_to(disk)
+        return server, agent
+
     def new_key(self, path):
         path.unlink(missing_ok=True)
         subprocess.run([self.openssh / "ssh-keygen", "-qt", "ed25519", "-N", "", "-f", path], check=True)

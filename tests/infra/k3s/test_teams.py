@@ -43,10 +43,7 @@ def life(bed, tmp_path_factory):
     }
     programs()  # nothing can be downloaded from the lab's network
     with open_lab(bed.name, folder, bed) as lab:
-        server, agent, project = lab.host("node1"), lab.host("node2"), Project(folder)
-        (bed.state / "n1/varlib/tuneyard").mkdir(exist_ok=True)
-        (server / "/var/lib").mkdir()
-        (server / "/var/lib/tuneyard").symlink_to(bed.state / "n1/varlib/tuneyard")
+        (server, agent), project = lab.hosts_of_the_bed(), Project(folder)
 
         def up(users, **search):
             teams = {"search": {"gpus": 1, **search}, "vision": {"gpus": 1}}

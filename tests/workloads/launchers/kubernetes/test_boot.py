@@ -3,11 +3,11 @@ import os
 import subprocess
 import sysconfig
 import time
-import zipfile
 from importlib.metadata import version
 
 import pytest
 
+from tests.bed.package_index import write_wheel
 from tests.programs import python_wheels
 from workloads.artifacts import events
 from workloads.config.placement import Placement
@@ -111,15 +111,6 @@ def test_a_failed_install_leaves_its_event_and_its_sentence_for_kubernetes(tmp_p
     assert events.last("error", lines) == {"reason": Reason.INSTALL_FAILED, "message": lines[-1]}
     assert "No matching distribution found for absent==1" in lines[-1]
     assert (events.last("installing", printed), events.last("installed", printed)) == ({}, None)
-
-
-def write_wheel(folder, name, *needs):
-    with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as wheel:
-        metadata = ["Metadata-Version: 2.1", f"Name: {name}", "Version: 1", *(f"Requires-Dist: {n}" for n in needs)]
-        wheel.writestr(f"{name}.py", "")
-        wheel.writestr(f"{name}-1.dist-info/METADATA", "\n".join(metadata))
-        wheel.writestr(f"{name}-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr(f"{name}-1.dist-info/RECORD", "")
 
 
 @pytest.mark.parametrize(
