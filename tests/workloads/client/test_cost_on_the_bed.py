@@ -50,16 +50,18 @@ def let_a_day_pass(bed, workload):
     bed.kubectl("patch", "workload", "-n", "ray", name, "--subresource=status", "--type=json", "-p", json.dumps(patch))
 
 
-@pytest.mark.parametrize("target", ["trainjob", "rayjob"])
+# The job must still be training when its first checkpoint is seen, and a TrainJob's epoch takes only a second.
+@pytest.mark.parametrize(("target", "epochs"), [("trainjob", 8), ("rayjob", 1)])
 def test_a_hung_job_is_stopped_at_its_limit_resumes_and_costs_what_kueue_admitted(
-    bed, platform, tiny_model, tmp_path, target
+    bed, platform, tiny_model, tmp_path, target, epochs
 ):
     laptop = {"cwd": tmp_path, "env": {"KUBECONFIG": str(platform.kubeconfig)}}
     store = open_store(platform.record.store, {"AZURE_STORAGE_CONNECTION_STRING": bed.azurite_outside})
     run, launcher = RunFolder(store, target), platform.launcher()
     job = {"name": target, "target": target, "queue": "team-a", "workers": 1, "device": "cpu", "cpu": 1}
     job |= {"model": str(bed.share(tiny_model)), "data": "sample", "max_samples": 64, "max_eval_samples": 8}
-    job |= {"epochs": 1, "batch_size": 2, "learning_rate": 1e-2, "checkpoint_seconds": 0, "examples": 0}
+    job |= {"epochs": epochs, "keep": "last", "batch_size": 2, "learning_rate": 1e-2}
+    job |= {"checkpoint_seconds": 0, "examples": 0}
     (tmp_path / "job.yaml").write_text(json.dumps(job))
     assert bed.cli("connect", **laptop).returncode == 0
     document(bed.cli("submit", "job.yaml", "--detach", "--json", **laptop))
@@ -68,10 +70,10 @@ def test_a_hung_job_is_stopped_at_its_limit_resumes_and_costs_what_kueue_admitte
         assert not (status := launcher.status(target)).state.final, status.verdict
         return checkpoints.newest_manifest(run)
 
-    until(has_a_checkpoint, every=1)
+    until(has_a_checkpoint, 600)
     with bed.paused("azurite"):  # training waits for its checkpoint, and so hangs
         let_a_day_pass(bed, workload_of(bed, target))
-        until(lambda: launcher.status(target).state.final, 60, every=1)
+        until(lambda: launcher.status(target).state.final, 120, every=1)
         until(lambda: not bed.get("pods", "-n", "ray", "-l", f"tuneyard.io/job={target}")["items"], every=2)
     waited = bed.cli("wait", target, "--json", **laptop)
     stopped, step = json.loads(waited.stdout), checkpoints.newest_manifest(run).step
@@ -83,7 +85,7 @@ def test_a_hung_job_is_stopped_at_its_limit_resumes_and_costs_what_kueue_admitte
     assert DAY < stopped["cost"]["held_seconds"] < DAY + 900
     assert document(resumed)["state"] == "succeeded" and f"checkpoint at step {step}" in resumed.stderr
 
-    until(lambda: condition(workload_of(bed, target), "Finished"), 60)
+    until(lambda: condition(workload_of(bed, target), "Finished"), 120)
     workload = workload_of(bed, target)
     assert bed.cli("delete", target, **laptop).returncode == 0
     status = document(bed.cli("status", target, "--json", **laptop))

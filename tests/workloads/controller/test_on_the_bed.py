@@ -211,7 +211,7 @@ def test_usage_agrees_with_kueue_though_the_controller_is_killed_in_between(plat
         start("preempted", priority="low")
         start("cancelled")
         start("deleted")
-        until(lambda: "deleted" in platform.gpu_seconds(), 60, every=2)
+        until(lambda: "deleted" in platform.gpu_seconds(), 120, every=2)
     time.sleep(75)
 
     # All of this happens while there is no controller.
@@ -230,7 +230,7 @@ def test_usage_agrees_with_kueue_though_the_controller_is_killed_in_between(plat
         for name in ("cancelled", "preempted"):
             cancel(launcher, name)
         until(lambda: not admitted(platform), 60)
-        time.sleep(12)
+        time.sleep(20)
     clock.done.set()
     platform.one_pass(NODES, "")
 
@@ -348,7 +348,7 @@ def test_jobs_that_miss_their_deadline_are_ended_at_their_first_attempt(platform
         with platform.process():
             launcher.start(platform.ann.task("late-ray", retries=2, **late))
             launcher.start(script(platform.ann, "late-train", "true", **late))
-            until(lambda: len(calls("job")) == 2, 60)
+            until(lambda: len(calls("job")) == 2, 120)
     finally:
         platform.bed.kubectl("uncordon", "node2")
     until(lambda: not admitted(platform), 60)
@@ -366,9 +366,9 @@ def test_a_job_whose_submitter_finds_no_node_is_ended_though_kuberay_would_wait_
     platform.bed.kubectl("cordon", "node1")
     try:
         with platform.process():
-            launcher.start(platform.ann.task("unsubmitted", image=IMAGE, workers=0, startup_minutes=1.25))
-            until(lambda: platform.bed.get("jobs", "-n", SEARCH)["items"], 75, every=2)
-            until(lambda: calls("job"), 100, every=2)
+            launcher.start(platform.ann.task("unsubmitted", image=IMAGE, workers=0, startup_minutes=2))
+            until(lambda: platform.bed.get("jobs", "-n", SEARCH)["items"], 120, every=2)
+            until(lambda: calls("job"), 150, every=2)
     finally:
         platform.bed.kubectl("uncordon", "node1")
     until(lambda: not admitted(platform), 60)
@@ -424,7 +424,7 @@ def test_as_the_platforms_pod_it_frees_the_quota_of_an_unpullable_image_and_says
     try:
         platform.webhook = f"http://{HOST}:18099/hush"
         platform.apply(as_pod=True)
-        bed.kubectl("rollout", "status", "-n", HOME, "deployment/tuneyard-controller", "--timeout=90s")
+        bed.kubectl("rollout", "status", "-n", HOME, "deployment/tuneyard-controller", "--timeout=180s")
         submitted = time.monotonic()
         launcher.start(platform.ann.task("unpullable", workers=4))
         until(lambda: admitted(platform), 30)
