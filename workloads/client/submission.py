@@ -256,7 +256,8 @@ def _warnings(spec: Spec, environ: Mapping[str, str]) -> Iterator[str]:
     if spec.job.launcher.on_cluster and isinstance(spec, ModelSpec):
         model = spec.job.model
         if hub.is_folder(model) and Path(model).exists():
-            yield f"the model is a folder, which does not travel: the job's pods must have {model} too"
+            fix = "`stage` copies it to the store"
+            yield f"the model is a folder, which does not travel: the job's pods must have {model} too. {fix}."
     yield from credentials.warnings(spec, environ)
 
 

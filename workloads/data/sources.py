@@ -180,6 +180,12 @@ def _from_store(url: str, folder: Path, environ: Mapping[str, str], source: Sour
         if files := store.list():  # Spark writes a folder named like a file
             return _copy_needed(files, store.download, store.url, path, source)
         raise InputError(f"there is nothing at {store.url}. Upload the data there, or pass --data.") from None
+    except InputError as error:
+        if _is_file(url):
+            raise
+        # A team's key opens the platform's data folder, and no file of that name.
+        message = f"there is nothing at {store.url} that you may read. Upload the data there, or pass --data."
+        raise InputError(message) from error
     return path
 
 

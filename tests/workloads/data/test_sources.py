@@ -11,7 +11,7 @@ from workloads.config.source import Source
 from workloads.data import sources
 from workloads.errors import InputError, UnavailableError
 from workloads.storage import retry
-from workloads.storage.store import open_store
+from workloads.storage.store import Store, open_store
 
 ROW = b'{"prompt": "q", "completion": "a"}\n'
 COMMIT = "c" * 40
@@ -111,3 +111,14 @@ def test_a_store_url_names_a_file_or_a_folder(azure_place, tmp_path):
     assert sources.fetch(store.url_of("data/test.jsonl"), tmp_path / "b", azure_place.environ).read_bytes() == ROW
     with pytest.raises(InputError, match=r"there is nothing at .*/dat\. Upload"):
         sources.fetch(store.url_of("dat"), tmp_path / "c", azure_place.environ)
+
+
+def test_an_empty_folder_is_called_that_to_a_key_that_opens_nothing_else(azure_place, tmp_path, monkeypatch):
+    def refuse(store, key, path):
+        raise InputError("access is refused")
+
+    monkeypatch.setattr(Store, "download", refuse)
+    url = azure_place.url.rstrip("/")
+    for name, words in {"data": "there is nothing at", "rows.csv": "access is refused"}.items():
+        with pytest.raises(InputError, match=words):
+            sources.fetch(f"{url}/{name}", tmp_path, azure_place.environ)
