@@ -181,7 +181,9 @@ class Alias:
     def missing(self) -> InputError:
         """Returns the error for a use of this alias while it points nowhere."""
         if self.name == LATEST:
-            message = f"{self.store.url} has no latest result yet. Give a job's name, or another --store."
+            others = ", ".join(references(self.store))
+            fix = f"Name one of its aliases: {others}" if others else "Give a job's name, or another --store."
+            message = f"{self.store.url} has no latest result yet. {fix}"
         else:
             hint = did_you_mean(self.name, _names(self.store)) or ". `aliases` lists those that there are."
             message = f'there is no alias "{self.name}" in {self.store.url}{hint}'
@@ -241,6 +243,11 @@ def all_in(store: Store) -> list[Alias]:
     """Returns both latest aliases of `store`, which may point nowhere, and then the named ones."""
     latest = [Alias(store, LATEST, full_weights) for full_weights in (False, True)]
     return [*latest, *(Alias(store, name) for name in _names(store))]
+
+
+def references(store: Store) -> list[str]:
+    """Returns the named aliases of `store` as they are written in the place of a result, each with its @."""
+    return [ALIAS_SIGN + name for name in _names(store)]
 
 
 def flag_for(alias: str) -> str:

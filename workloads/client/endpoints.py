@@ -12,6 +12,7 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any, cast
 
+from workloads.artifacts import aliases
 from workloads.artifacts.runs import RunFolder, new_submission_id
 from workloads.client import credentials, requirements
 from workloads.client.checks import engine as engine_checks
@@ -186,9 +187,28 @@ def manifests(
     return [*made.objects, made.engine]
 
 
-def find(destination: Destination, reference: str) -> Endpoint | None:
-    """Returns an endpoint at `destination` that serves the name `reference`, the caller's own first, or None."""
-    return next((each for each in _readable(destination) if reference in each.settings.results), None)
+def find(destination: Destination, reference: str, result: str) -> tuple[Endpoint, str]:
+    """Returns an endpoint that answers for a result, the caller's own first, and the name to ask it for.
+
+    Args:
+        destination: Where to look.
+        reference: The result, as the user named it.
+        result: The name of the result that `reference` stands for now.
+
+    Raises:
+        InputError: There is none. One that has the result only under another alias does not count, as that may move.
+    """
+    served = {name: each for each in reversed(_readable(destination)) for name in each.settings.results}
+    for name in [reference, result] if aliases.is_alias(reference) else [reference]:
+        if name in served:
+            return served[name], name
+    for name in filter(aliases.is_alias, served):
+        if aliases.resolve(destination.store, name).name == result:
+            message = f"the endpoint {served[name].name} follows {name}, which points at {result} now. Run: chat {name}"
+            raise InputError(message, Reason.NOT_FOUND)
+    here = f"`download {result}`, then `chat ./{result} --target local`"
+    fix = f"Start one with `serve {reference} --detach`, or load it on this machine: {here}."
+    raise InputError(f"no endpoint serves {reference}. {fix}", Reason.NOT_FOUND)
 
 
 def draft(
@@ -229,6 +249,7 @@ def draft(
         model=spec.model,
         queue=None if placement.queue == NO_QUEUE else placement.queue,
         gpus=placement.workers,
+        pool=pool.name if (pool := topology(task, site).pool) else None,
         flags=list(flags),
         parts=[("ConfigMap", code_name(task.name, told.revision)), *(("Secret", name) for name in endpoint.secrets)],
         earlier_parts=before.parts if before else [],

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from workloads.artifacts import history
+from workloads.artifacts import aliases, history
 from workloads.artifacts.folders import RUNS
 from workloads.artifacts.history import Entry, owner_key
 from workloads.artifacts.runs import RunFolder
@@ -59,6 +59,7 @@ def named(destination: Destination, name: str) -> Run:
     names |= {each.name for each in endpoint.live(destination)}
     if not names:
         raise _no_jobs(destination)
+    names.update(aliases.references(store) if store else ())
     hint = did_you_mean(name, names) or ". `list` shows those that there are."
     raise InputError(f'there is no job "{name}" in {destination.store_url}{hint}', Reason.NOT_FOUND)
 

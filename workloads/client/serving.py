@@ -17,7 +17,7 @@ from workloads.client.connection import Connection
 from workloads.client.destination import Destination
 from workloads.config import files
 from workloads.config.job import Job
-from workloads.errors import InputError, Reason, require_extra
+from workloads.errors import InputError, require_extra
 from workloads.serving import gateway
 from workloads.serving.catalog import Catalog, ServedResult, require_one_base, spec_for
 from workloads.serving.engine import EngineSpec
@@ -191,9 +191,7 @@ def chat(
     if destination.on_cluster:
         from workloads.client import endpoints
 
-        if not (endpoint := endpoints.find(destination, name)):
-            fix = f"Start one with `serve {name} --detach`, or load it here with --target local --store {job.store}"
-            raise InputError(f"no endpoint serves {name}. {fix}", Reason.NOT_FOUND)
+        endpoint, name = endpoints.find(destination, name, result.name)
         opened = _through_a_tunnel(endpoint, 0)
     else:
         opened = _on_this_machine(planned, job, destination)

@@ -115,3 +115,9 @@ def test_of_the_two_latest_aliases_a_rollback_takes_the_one_that_moved_last(tmp_
         result = ResultFolder(store, f"job-{len(store.list('aliases'))}", full_weights)
         Alias(store, "latest", full_weights).offer(result, "ann", lambda present: Verdict(True, ""))
         assert aliases.last_moved(store, "latest").full_weights == full_weights
+
+
+def test_a_store_with_no_latest_result_names_its_aliases(bot):
+    move(bot, "first")
+    with pytest.raises(InputError, match="Name one of its aliases: @bot"):
+        aliases.resolve(bot.store, "latest")

@@ -174,3 +174,16 @@ def test_what_an_endpoint_serves_or_would_fall_back_on_stays(stored, store):
     store.write(Report.key("bot", "id"), report.encode())
     assert names(results=True) == {"unused"}
     assert [run.name for run in Client().prune(planned)] == ["unused"]
+
+
+def test_with_nothing_to_prune_the_command_names_the_flags_that_would_widen_it(stored, capsys):
+    stored("recent", "failed", days=2)
+    assert cli.main(["prune", "--results"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "last 30 days (--older-than)" in printed and "--owner" in printed and "--results" not in printed
+
+
+def test_an_alias_without_its_sign_is_suggested_in_place_of_a_job(stored):
+    stored("bot-2", alias="bot")
+    with pytest.raises(InputError, match='did you mean "@bot"'):
+        Client().run("bot")

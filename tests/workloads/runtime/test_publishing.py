@@ -54,7 +54,7 @@ def test_a_better_result_takes_the_alias_and_rollback_restores_the_one_before(tu
     assert Client().run("@bot").name == "better" and Client().verify("@bot").adapter == better.adapter
     assert Client().evaluate("@bot").wait().output["result"] == better.adapter
 
-    assert cli.main(["rollback", "--alias", "bot"]) == 0 and pointer() == "first"
+    assert cli.main(["rollback", "@bot"]) == 0 and pointer() == "first"
     assert cli.main(["promote", "@bot", "--alias", "staging"]) == 0 and pointer("staging") == "first"
     capsys.readouterr()
     assert cli.main(["aliases", "--json"]) == 0

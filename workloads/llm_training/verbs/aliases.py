@@ -33,7 +33,7 @@ def promote(
 
 
 @app.command(sort_key=10)
-def rollback(*, alias: AliasName = LATEST, flags: PlaceFlags = None, json: Json = False) -> None:
+def rollback(alias: AliasName = LATEST, *, flags: PlaceFlags = None, json: Json = False) -> None:
     """Verify the result that an alias had before, and point the alias at it again."""
     target = client_at(flags).rollback(alias)
     display.console(as_json=json).print(f"{target.alias} now points at {target.name}: {target.why}")

@@ -33,14 +33,27 @@ def prune(
     runs = client.prunable(older_than_days=older_than, owner=owner, results=results)
     removed = []
     if not runs:
-        out.print("There is nothing to prune." + ("" if results else " --results includes runs that left a result."))
+        out.print(f"There is nothing to prune. {_scope(older_than, owner, results)}")
     else:
         display.show_prunable(runs, out)
+        out.print(_scope(older_than, owner, results), style="dim")
         if yes or _is_confirmed(runs):
             removed = client.prune(runs)
         out.print(f"Removed {_total(removed)}." if removed else "Nothing was removed.")
     if json:
         display.print_json({"removed": [run.name for run in removed], "bytes": sum(run.size for run in removed)})
+
+
+def _scope(older_than: float, owner: str, results: bool) -> str:
+    """Returns the sentence that says which runs are left alone."""
+    kept = ["that an alias, its next rollback, an endpoint or another run needs"]
+    if older_than:
+        kept.append(f"that ended in the last {older_than:g} days (--older-than)")
+    if not results:
+        kept.append("that left a result (--results)")
+    if owner != "all":
+        kept.append("of other users (--owner)")
+    return f"It keeps runs {'; '.join(kept)}."
 
 
 def _is_confirmed(runs: list["Prunable"]) -> bool:
