@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from workloads.artifacts import stored_models, verify
+from workloads.artifacts.serving import TEMPLATE_FILE
 from workloads.data.encoder import embedding_rows_of
 from workloads.data.example import EMBEDDING_ROWS_FILE
 from workloads.errors import InputError
@@ -12,7 +13,6 @@ from workloads.trainer.model_files import TOKENIZER_CONFIG, TOKENIZER_FILES
 from workloads.trainer.tensor_names import rows_for_trained_tokens, vocabulary_size
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", ".model", ".tiktoken")
-_TEMPLATE = "chat_template.jinja"
 
 
 def with_tokenizer_of(result: Store, base: Path, folder: Path) -> Path:
@@ -34,7 +34,7 @@ def with_tokenizer_of(result: Store, base: Path, folder: Path) -> Path:
     for name in own:
         result.download(name, folder / name)
     has_vocabulary = any(name.endswith(_VOCABULARIES) for name in own)
-    has_template = _TEMPLATE in own or bool(_configured_template(folder, result.url_of(TOKENIZER_CONFIG)))
+    has_template = TEMPLATE_FILE in own or bool(_configured_template(folder, result.url_of(TOKENIZER_CONFIG)))
 
     def is_replaced(name: str) -> bool:
         if "chat_template" in name:
@@ -44,7 +44,7 @@ def with_tokenizer_of(result: Store, base: Path, folder: Path) -> Path:
     for path in base.iterdir():
         if not (is_replaced(path.name) or (folder / path.name).exists()):
             (folder / path.name).symlink_to(path.absolute())
-    if not (has_template or (folder / _TEMPLATE).exists()) and TOKENIZER_CONFIG in own:
+    if not (has_template or (folder / TEMPLATE_FILE).exists()) and TOKENIZER_CONFIG in own:
         config = json.loads((folder / TOKENIZER_CONFIG).read_bytes())
         config["chat_template"] = _configured_template(base, str(base / TOKENIZER_CONFIG))
         (folder / TOKENIZER_CONFIG).write_text(json.dumps(config), "utf-8")

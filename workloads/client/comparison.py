@@ -22,6 +22,7 @@ from workloads.config.job import DATA_KEYS, INTERNAL_KEYS
 from workloads.config.kinds import KINDS, TrainSpec
 from workloads.errors import InputError, JobError
 from workloads.evaluation import report
+from workloads.evaluation.formatting import format_score
 from workloads.evaluation.report import pages
 from workloads.evaluation.report.chart import Curve, chart, points_of
 from workloads.storage.store import Store
@@ -245,5 +246,4 @@ def _count_text(count: int | None) -> str:
 def _change_text(metric: dict[str, float | None] | None) -> str:
     if metric is None:
         return MISSING
-    before, after = ("no score" if metric[side] is None else f"{metric[side]:.4f}" for side in ("before", "after"))
-    return f"{after} (from {before})"
+    return f"{format_score(metric['after'])} (from {format_score(metric['before'])})"

@@ -15,6 +15,7 @@ from rich.console import Console
 from workloads.artifacts.cost import describe_cost, describe_phases, money
 from workloads.data.faults import counted
 from workloads.errors import Reason
+from workloads.evaluation.formatting import format_score
 from workloads.llm_training.terminal import PlainConsole
 
 if TYPE_CHECKING:
@@ -270,7 +271,7 @@ def _print_table(table: "Table", out: Console) -> None:
 
 
 def _figure(value: float | None) -> str:
-    return "no score" if value is None else f"{value:.3f}"
+    return format_score(value, decimals=3)
 
 
 def _age(created: datetime) -> str:

@@ -2,12 +2,11 @@
 
 import os
 import sys
-import threading
 
-from workloads.runtime.kinds import DOWNLOAD_THREAD, main
+from workloads.runtime import kinds, weights
 
-status = main(sys.argv[1])
-if any(thread.name == DOWNLOAD_THREAD for thread in threading.enumerate()):
+status = kinds.main(sys.argv[1])
+if weights.is_downloading():
     sys.stdout.flush()
     os._exit(status)  # a usual exit waits for the hub library's own threads, and a failed job would keep its GPU
 sys.exit(status)

@@ -20,6 +20,7 @@ from workloads.config.publishing import NO_ALIAS
 from workloads.data.example import ValidationSet
 from workloads.errors import InputError, JobError, Reason
 from workloads.evaluation import promotion
+from workloads.evaluation.formatting import format_score
 from workloads.evaluation.promotion import Paired
 from workloads.evaluation.scoring import Scorers
 from workloads.runtime.attempt import Attempt
@@ -35,7 +36,7 @@ _NEXT_STEPS = {
 
 
 @dataclass(frozen=True)
-class Bench:
+class EvaluationSetup:
     """What a worker needs to measure a result on this job's validation rows."""
 
     base: Path
@@ -54,13 +55,13 @@ def needs_a_worker(attempt: Attempt[TrainSpec], result: ResultFolder) -> bool:
     return _competes(attempt.job, manifest) and not (heartbeat and heartbeat.promotion)
 
 
-def compete(attempt: Attempt[TrainSpec], result: ResultFolder, journal: Journal, bench: Bench) -> None:
+def compete(attempt: Attempt[TrainSpec], result: ResultFolder, journal: Journal, setup: EvaluationSetup) -> None:
     """Offers the finished `result` to the job's alias, if that is a named one. Rank 0 calls it."""
     manifest = result.manifest()
     if manifest and _competes(attempt.job, manifest):
         alias = Alias(result.store, attempt.job.alias)
         journal.phase(f"comparing with {alias}")
-        judge = functools.partial(_judge_by_measuring, attempt, result, manifest, bench)
+        judge = functools.partial(_judge_by_measuring, attempt, result, manifest, setup)
         journal.decide(alias.offer(result, attempt.frozen.owner, judge))
 
 
@@ -75,8 +76,7 @@ def publish(attempt: Attempt[TrainSpec], result: ResultFolder, journal: Journal)
         raise JobError("the workers ended without leaving a result")
     journal.record(f"result: {result.url}")
     for name, metric in ({"loss": manifest.results.eval_loss} | manifest.results.metrics).items():
-        before, after = ("no score" if value is None else f"{value:.4f}" for value in (metric.before, metric.after))
-        journal.record(f"validation {name} {before} before, {after} after")
+        journal.record(f"validation {name} {format_score(metric.before)} before, {format_score(metric.after)} after")
     for note in filter(None, [*manifest.results.answer_counts.warnings(), manifest.serving.advice()]):
         journal.note(note)
     alias = Alias.named(result.store, LATEST if job.alias == NO_ALIAS else job.alias, full_weights=result.full_weights)
@@ -111,19 +111,23 @@ def _judge_by_records(result: ResultFolder, ours: Manifest, present: ResultFolde
 
 
 def _judge_by_measuring(
-    attempt: Attempt[TrainSpec], result: ResultFolder, ours: Manifest, bench: Bench, present: ResultFolder | None
+    attempt: Attempt[TrainSpec],
+    result: ResultFolder,
+    ours: Manifest,
+    setup: EvaluationSetup,
+    present: ResultFolder | None,
 ) -> Verdict:
     verdict = _FIRST
     if present:
         try:
-            verdict = _measure(attempt.job, result, ours, present, bench)
+            verdict = _measure(attempt.job, result, ours, present, setup)
         except (InputError, JobError) as error:
             verdict = Verdict(False, f"the two could not be compared ({str(error).rstrip('.')})")
     attempt.confirm()
     return verdict
 
 
-def _measure(job: Job, result: ResultFolder, ours: Manifest, present: ResultFolder, bench: Bench) -> Verdict:
+def _measure(job: Job, result: ResultFolder, ours: Manifest, present: ResultFolder, setup: EvaluationSetup) -> Verdict:
     from workloads.trainer.evaluation import measure_alone
 
     theirs = present.manifest()
@@ -137,12 +141,13 @@ def _measure(job: Job, result: ResultFolder, ours: Manifest, present: ResultFold
         return Verdict(False, f"it was judged by its {their_job.traits.measure} on other rows, which are not kept")
 
     row_sets = [their_rows.examples] if same_rows else [their_rows.examples, our_rows.examples]
-    validation = bench.validation if job.scorers or bench.validation.rejected else None
+    validation = setup.validation if job.scorers or setup.validation.rejected else None
+    # The new result is loaded and measured again too, so that neither rounding nor batching favours one of the two.
     measured = []
     for each, quantize in [(result, job.quantize), (present, their_job.quantize)]:
-        folder = ResultReference.find(each.store, each.url).fetch(bench.scratch / "compared" / each.name)
+        folder = ResultReference.find(each.store, each.url).fetch(setup.scratch / "compared" / each.name)
         settings = job.model_copy(update={"quantize": quantize})
-        measured.append(measure_alone(settings, bench.base, folder, row_sets, validation, ours.results.precision))
+        measured.append(measure_alone(settings, setup.base, folder, row_sets, validation, ours.results.precision))
     new, old = measured
     # A model's name may have come to stand for other weights.
     allowed = sum(TOLERANCE[figures.precision] for figures in (ours.results, theirs.results))
@@ -156,19 +161,19 @@ def _measure(job: Job, result: ResultFolder, ours: Manifest, present: ResultFold
     if job.traits.measure != "loss":
         del pairs[-1]  # on this job's own rows its method's metric counts
     if new.results and old.results:
-        pairs += _pairs_beyond_the_loss(job, bench, whose[-1], new.results, old.results)
+        pairs += _pairs_beyond_the_loss(job, setup, whose[-1], new.results, old.results)
     return promotion.judge_measured(pairs)
 
 
 def _pairs_beyond_the_loss(
-    job: Job, bench: Bench, rows: str, new: EvaluationResults, old: EvaluationResults
+    job: Job, setup: EvaluationSetup, rows: str, new: EvaluationResults, old: EvaluationResults
 ) -> Iterator[Paired]:
     if new.margins:
         yield Paired("preference margin", rows, new.margins, old.margins, decides=job.row_kind == "pairs")
     if not job.scorers:
         return
     ours, theirs = (
-        [bench.scorers.score(answer, case.row) for answer, case in zip(answers, bench.validation.cases, strict=True)]
+        [setup.scorers.score(answer, case.row) for answer, case in zip(answers, setup.validation.cases, strict=True)]
         for answers in (new.answers, old.answers)
     )
     # Rows on which a scorer fails for either result are left out for both.

@@ -8,9 +8,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from workloads.artifacts import hub
-from workloads.artifacts.reference import ResultReference
 from workloads.config.kinds import TrainSpec
 from workloads.runtime.attempt import Attempt
+from workloads.runtime.kinds.train import with_start_from_applied
 
 
 def main(path: str) -> None:
@@ -24,9 +24,7 @@ def main(path: str) -> None:
 
 
 def _fetch_model(attempt: Attempt[TrainSpec]) -> None:
-    job = attempt.job
-    if job.start_from:  # which decides the model, and which the client may have been unable to read
-        job = ResultReference.find(attempt.run.store, job.start_from).continued_by(job)
+    job = with_start_from_applied(attempt)
     if not hub.is_folder(job.model):
         hub.fetch(job.model, job.revision, weights=True)
 

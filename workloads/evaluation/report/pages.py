@@ -6,6 +6,8 @@ from typing import Any
 
 import jinja2
 
+from workloads.evaluation.formatting import format_score
+
 MEASURES = {"loss": "loss", "preference_loss": "preference loss", "reward": "mean reward"}
 """What a page calls each figure that has a validation curve."""
 
@@ -14,7 +16,7 @@ def render(template: str, **values: Any) -> bytes:
     """Returns the page that the file `template` of this folder makes of `values`."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["setting"] = setting_text
+    environment.filters.update(setting=setting_text, score=format_score)
     return environment.get_template(template).render(values).encode(errors="replace")
 
 

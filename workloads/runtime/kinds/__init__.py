@@ -6,9 +6,6 @@ from pathlib import Path
 from workloads.artifacts.runs import FrozenJob
 from workloads.config.kinds import KINDS
 
-DOWNLOAD_THREAD = "weights"
-"""The name of a thread whose download is of no use once the job has ended."""
-
 
 def main(path: str) -> int:
     """Runs the job.json at `path`, whatever its kind, and returns the exit status."""

@@ -9,10 +9,11 @@ from workloads.artifacts.result_tokenizer import with_tokenizer_of
 from workloads.artifacts.runs import ANSWERS, Output
 from workloads.artifacts.timeline import Phase
 from workloads.config.kinds import EvaluateSpec
+from workloads.data.example import label_ids
 from workloads.evaluation import metrics, report
 from workloads.evaluation.scoring import Scorers
 from workloads.runtime.attempt import Attempt, conduct
-from workloads.runtime.kinds.train import Reporter
+from workloads.runtime.reporter import Reporter
 from workloads.storage.store import Store
 
 _FINDINGS = "evaluation.json"
@@ -76,4 +77,4 @@ def work(attempt: Attempt[EvaluateSpec]) -> None:
 def _trained_tokens(result: ResultReference, store: Store) -> set[int]:
     """Returns the labels in the validation rows that training kept. They show which end token the result learned."""
     kept = result.held_out(store) if result.manifest and result.manifest.data else None
-    return {token for row in kept.examples for token in row.ids[row.trained].tolist()} if kept else set()
+    return label_ids(kept.examples) if kept else set()

@@ -14,7 +14,8 @@ from workloads.config.job import Job
 from workloads.config.kinds import MergeSpec
 from workloads.data.example import Example
 from workloads.runtime.attempt import Attempt, conduct
-from workloads.runtime.kinds.train import Reporter, base_record, store_verified
+from workloads.runtime.reporter import Reporter
+from workloads.runtime.storing import base_record, store_verified
 
 ROWS_COMPARED = 8
 # Without the adapter's own validation rows, any tokens show whether the two compute the same.

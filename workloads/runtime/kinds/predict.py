@@ -18,7 +18,7 @@ from workloads.data.example import WITHOUT_AN_EXPECTED_ANSWER, usual_length
 from workloads.errors import JobError
 from workloads.runtime import workers
 from workloads.runtime.attempt import Attempt, conduct
-from workloads.runtime.kinds.train import Reporter
+from workloads.runtime.reporter import Reporter
 
 ROWS_IN_A_PART = 256
 _PLAN, _PARTS = "parts/plan.json", "parts"

@@ -1,46 +1,38 @@
 """What a fine-tune or a `tune` runs inside its job: fetch, train, verify, publish."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib
 import json
-import shutil
-import threading
-from collections.abc import Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 
-from workloads.artifacts import checkpoints, hub, tokens, verify
-from workloads.artifacts.fingerprint import FINGERPRINT
-from workloads.artifacts.journal import Journal
+from workloads.artifacts import checkpoints, hub, tokens
 from workloads.artifacts.reference import ResultReference
 from workloads.artifacts.result_tokenizer import with_tokenizer_of
 from workloads.artifacts.results import (
-    BaseModelRecord,
     Change,
     DataRecord,
     Figures,
-    Manifest,
     ResultFolder,
-    TensorRecord,
 )
-from workloads.artifacts.runs import ANSWERS, HELD_OUT
+from workloads.artifacts.runs import ANSWERS
 from workloads.artifacts.serving import TEMPLATE_FILE, Serving
 from workloads.artifacts.timeline import Phase
 from workloads.artifacts.verify import deep
 from workloads.artifacts.verify.fingerprinting import Fingerprinting
 from workloads.config import tuning
 from workloads.config.job import Job
-from workloads.config.kinds import Spec, TrainSpec
+from workloads.config.kinds import TrainSpec
 from workloads.data.example import Dataset, Prompting
 from workloads.errors import JobError, TuneyardError
 from workloads.evaluation import metrics, report, scoring
 from workloads.evaluation.scoring import Scorers
-from workloads.runtime import publishing, workers
+from workloads.runtime import publishing, weights, workers
 from workloads.runtime.attempt import Attempt, conduct
-from workloads.runtime.kinds import DOWNLOAD_THREAD
-from workloads.trainer.contract import Assignment, Candidate, Outcome, Progress, TensorSpec
+from workloads.runtime.reporter import Reporter
+from workloads.runtime.storing import base_record, store_verified
+from workloads.trainer.contract import Assignment, Candidate, Outcome
 from workloads.trainer.model_files import write_chat_template
 
 
@@ -51,9 +43,7 @@ def main(path: str) -> int:
 
 def fine_tune(attempt: Attempt[TrainSpec]) -> None:
     """Trains on the workers, and then publishes their result."""
-    if attempt.job.start_from:  # the client has done this, unless it cannot read the store
-        attempt.spec.job = ResultReference.find(attempt.run.store, attempt.job.start_from).continued_by(attempt.job)
-    attempt.spec.job = checkpoints.resumed(attempt.run, attempt.job)
+    attempt.spec.job = checkpoints.resumed(attempt.run, with_start_from_applied(attempt))
     result = ResultFolder(attempt.run.store, attempt.run.name, attempt.job.traits.full_weights)
     attempt.on_workers(work, done=lambda: not publishing.needs_a_worker(attempt, result))
     tokens.discard(attempt.run)
@@ -61,6 +51,12 @@ def fine_tune(attempt: Attempt[TrainSpec]) -> None:
         attempt.spec = attempt.spec.with_settings(**manifest.winner)
     with attempt.journal() as journal:
         publishing.publish(attempt, result, journal)
+
+
+def with_start_from_applied(attempt: Attempt[TrainSpec]) -> Job:
+    """Returns the job with what it inherits from `start_from`, which the client may have been unable to read."""
+    job = attempt.job
+    return ResultReference.find(attempt.run.store, job.start_from).continued_by(job) if job.start_from else job
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,17 +87,17 @@ def work(attempt: Attempt[TrainSpec]) -> None:
                 raise JobError("the workers read different rows, so the data has changed. Submit the job again.")
             _train_and_store(attempt, inputs, reporter, scratch)
         if journal:
-            bench = publishing.Bench(inputs.model, inputs.data.validation, inputs.scorers, scratch)
-            publishing.compete(attempt, result, journal, bench)
+            setup = publishing.EvaluationSetup(inputs.model, inputs.data.validation, inputs.scorers, scratch)
+            publishing.compete(attempt, result, journal, setup)
 
 
-def _fetch_inputs(attempt: Attempt[TrainSpec], reporter: "Reporter", scratch: Path, transfers: Executor) -> Inputs:
+def _fetch_inputs(attempt: Attempt[TrainSpec], reporter: Reporter, scratch: Path, transfers: Executor) -> Inputs:
     """The tokens and the weights download while the libraries load. Each phase counts only the wait for its part."""
     job, stored = attempt.job, tokens.StoredTokens(attempt.run, attempt.frozen.id)
-    downloaded = transfers.submit(stored.download, scratch)
+    token_download = transfers.submit(stored.download, scratch)
     reporter.phase(f"fetching {job.model}", Phase.MODEL)
     base_files = hub.fetch(job.model, job.revision, weights=False).folder
-    weights = _fetch_weights(job)
+    weight_download = weights.start_download(job.model, job.revision)
     reporter.phase("loading the libraries", Phase.WORKERS)
     from workloads.data import dataset
     from workloads.data.new_tokens import with_new_tokens
@@ -109,8 +105,8 @@ def _fetch_inputs(attempt: Attempt[TrainSpec], reporter: "Reporter", scratch: Pa
 
     hub_kernels.disable()
     importlib.import_module("workloads.trainer.model")
-    if weights.done():
-        weights.result()  # its failure should not wait for the rows
+    if weight_download.done():
+        weight_download.result()  # its failure should not wait for the rows
     reporter.phase("reading the data", Phase.DATA)
     scorers = Scorers(job.scorers, attempt.spec.scorers, reporter.note)
     previous = ResultReference.find(attempt.run.store, job.start_from) if job.start_from else None
@@ -121,38 +117,24 @@ def _fetch_inputs(attempt: Attempt[TrainSpec], reporter: "Reporter", scratch: Pa
         return with_new_tokens(job, files, scratch / f"{name}-new-tokens", continues_adapter=bool(adapter))
 
     own_files = with_own_tokenizer(base_files, "tokenizer")
-    if not (data := _stored_dataset(downloaded, job, own_files, reporter)):
+    if not (data := _stored_dataset(token_download, job, own_files, reporter)):
         reporter.phase("tokenising the rows")
         data = dataset.prepare(attempt.signed(job), own_files, scratch / "data")
         if reporter.journal:
             transfers.submit(_keep_tokens, attempt, stored, scratch / "data" / dataset.TOKENS, reporter)
     serving = _serving(job, data.prompting, base_files, own_files) if reporter.journal else Serving()
     reporter.phase(f"waiting for the weights of {job.model}", Phase.MODEL)
-    base = weights.result()
+    base = weight_download.result()
     model = with_own_tokenizer(base.folder, "model")
     return Inputs(data, base, model, adapter.fetch(scratch / "start") if adapter else None, serving, scorers)
 
 
-def _fetch_weights(job: Job) -> Future[hub.Model]:
-    """Starts the download, on a thread that a failing worker does not wait for."""
-    model = Future[hub.Model]()
-
-    def fetch() -> None:
-        try:
-            model.set_result(hub.fetch(job.model, job.revision, weights=True))
-        except BaseException as error:
-            model.set_exception(error)
-
-    threading.Thread(target=fetch, name=DOWNLOAD_THREAD, daemon=True).start()
-    return model
-
-
-def _stored_dataset(downloaded: Future[Path | None], job: Job, model: Path, reporter: "Reporter") -> Dataset | None:
-    """Returns the dataset in the `downloaded` folder, if it is the one that `job` would make with `model`."""
+def _stored_dataset(token_download: Future[Path | None], job: Job, model: Path, reporter: Reporter) -> Dataset | None:
+    """Returns the dataset that `token_download` fetches, if it is the one that `job` would make with `model`."""
     from workloads.data.dataset import reopen
 
     try:
-        folder = downloaded.result()
+        folder = token_download.result()
     except (TuneyardError, OSError) as error:
         reporter.note(f"The stored tokens are passed over: {error}")
         return None
@@ -162,7 +144,7 @@ def _stored_dataset(downloaded: Future[Path | None], job: Job, model: Path, repo
     return data
 
 
-def _keep_tokens(attempt: Attempt[TrainSpec], stored: tokens.StoredTokens, folder: Path, reporter: "Reporter") -> None:
+def _keep_tokens(attempt: Attempt[TrainSpec], stored: tokens.StoredTokens, folder: Path, reporter: Reporter) -> None:
     try:
         attempt.confirm()
         stored.upload(folder)
@@ -170,7 +152,7 @@ def _keep_tokens(attempt: Attempt[TrainSpec], stored: tokens.StoredTokens, folde
         reporter.note(f"The tokens are not stored, so a resume would make them again: {error}")
 
 
-def _train_and_store(attempt: Attempt[TrainSpec], inputs: Inputs, reporter: "Reporter", scratch: Path) -> None:
+def _train_and_store(attempt: Attempt[TrainSpec], inputs: Inputs, reporter: Reporter, scratch: Path) -> None:
     # A search reports no steps until it has a winner.
     reporter.phase("loading and measuring the base model", Phase.TRAINING if attempt.spec.grid else Phase.FIRST_STEP)
     from workloads.trainer import methods
@@ -202,7 +184,7 @@ def _train_and_store(attempt: Attempt[TrainSpec], inputs: Inputs, reporter: "Rep
         kept.finish()
 
 
-def _store(attempt: Attempt[TrainSpec], inputs: Inputs, outcome: Outcome, out: Path, reporter: "Reporter") -> None:
+def _store(attempt: Attempt[TrainSpec], inputs: Inputs, outcome: Outcome, out: Path, reporter: Reporter) -> None:
     from workloads.artifacts.verify.prompts import PromptWriter
     from workloads.trainer.adapter import has_trained_tokens
 
@@ -227,73 +209,6 @@ def _store(attempt: Attempt[TrainSpec], inputs: Inputs, outcome: Outcome, out: P
     verified = store_verified(attempt, manifest, out, held_out, inputs.base.folder, fingerprinting, reporter)
     reporter.phase("publishing")
     reporter.note(str(verified))
-
-
-def base_record(
-    model: str, revision: str | None, layers: dict[str, tuple[int, int]], specs: Mapping[str, TensorSpec]
-) -> BaseModelRecord:
-    """Returns the manifest's record of the base `model` at a `revision`, with its linear layers and tensor specs."""
-    tensors = {name: TensorRecord(**spec._asdict()) for name, spec in specs.items()}
-    return BaseModelRecord(model=model, revision=revision, layers=layers, tensors=tensors)
-
-
-def store_verified(
-    attempt: Attempt[Spec],
-    manifest: Manifest,
-    folder: Path,
-    held_out: deep.HeldOut,
-    base: Path,
-    fingerprinting: Fingerprinting,
-    reporter: "Reporter",
-) -> verify.Verified:
-    """Uploads the result in `folder`, verifies and fingerprints what the store then has, and then writes its manifest.
-
-    Args:
-        attempt: The job's present attempt.
-        manifest: The result's manifest, without its files.
-        folder: Where the result was saved.
-        held_out: The rows on which its loss must be reproduced.
-        base: The base model's folder.
-        fingerprinting: Computes its fingerprint.
-        reporter: Is told if that fails.
-
-    Returns:
-        What was checked.
-
-    Raises:
-        JobError: The stored result fails verification.
-    """
-    run = attempt.run
-    result = ResultFolder(run.store, run.name, manifest.full_weights)
-    attempt.confirm()
-    manifest = manifest.model_copy(update={"files": result.upload(folder)})
-    run.store.write(run.key(HELD_OUT), deep.pack(held_out))
-    shutil.rmtree(folder)  # so that nothing but the store's copy can pass, and the disk need hold only one
-
-    def share(model: object) -> None:
-        with contextlib.suppress(Exception):  # `finish` tries again, and reports
-            fingerprinting.use(model)
-
-    with result.verifying():
-        verified = verify.read_back(run.store, result.prefix, manifest, folder)
-        verified = deep.reproduce_loss(verified, manifest, folder, held_out.examples, base, share)
-    has_fingerprint = _write_fingerprint(fingerprinting, folder / FINGERPRINT, reporter)
-    attempt.confirm()
-    if has_fingerprint:
-        manifest = result.add(manifest, folder / FINGERPRINT)
-    result.seal(manifest)
-    return dataclasses.replace(verified, files=len(manifest.files))
-
-
-def _write_fingerprint(fingerprinting: Fingerprinting, path: Path, reporter: "Reporter") -> bool:
-    """Returns whether it could be computed. That can be done later, so no failure of it may cost a verified result."""
-    try:
-        path.write_bytes(fingerprinting.finish().encode())
-    except Exception as error:
-        cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        reporter.note(f"The result has no fingerprint ({cause}). One is computed where it is first needed.")
-        return False
-    return True
 
 
 def _serving(job: Job, prompting: Prompting, base: Path, own: Path) -> Serving:
@@ -330,30 +245,3 @@ def _figures(attempt: Attempt[TrainSpec], data: Dataset, outcome: Outcome, score
         answers=metrics.shown(comparison.answers, job.examples),
         answer_counts=comparison.counts,
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class Reporter:
-    """Passes a worker's reports to the journal, which only rank 0 has."""
-
-    journal: Journal | None
-
-    def phase(self, text: str, begins: Phase | None = None) -> None:
-        """Reports in `text` what the job is doing now, and which phase of its timeline `begins`, if any."""
-        if self.journal:
-            self.journal.phase(text, begins)
-
-    def note(self, text: str) -> None:
-        """Reports one line, for the user and the log."""
-        if self.journal:
-            self.journal.note(text)
-
-    def progress(self, progress: Progress) -> None:
-        """Reports the figures of a step."""
-        if self.journal:
-            self.journal.progress({name: value for name, value in vars(progress).items() if value is not None})
-
-    def checkpointed(self, step: int) -> None:
-        """Reports that the checkpoint at `step` is stored."""
-        if self.journal:
-            self.journal.checkpointed(step)

@@ -3,25 +3,25 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 from workloads.config.placement import Placement
 from workloads.runtime.workers import ray_train, torchrun
-from workloads.runtime.workers.failures import WorkerLostError, first_all_reduce, with_plain_errors
+from workloads.runtime.workers.failures import WorkerLostError, with_plain_errors
 from workloads.runtime.workers.ray_train import local_ray
 
-__all__ = ["WorkerLostError", "all_have", "first_all_reduce", "local_ray", "rank", "run"]
+__all__ = ["WorkerLostError", "all_have", "local_ray", "rank", "run"]
 
 
 def rank() -> int:
     """Returns this worker's rank, inside a function that `run` called."""
-    distributed = sys.modules.get("torch.distributed")
-    return distributed.get_rank() if distributed and distributed.is_initialized() else 0
+    distributed = _distributed()
+    return distributed.get_rank() if distributed else 0
 
 
 def all_have(value: str) -> bool:
     """Returns whether every worker has called this with the same `value`."""
-    distributed = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_initialized()):
+    if not (distributed := _distributed()):
         return True
     values = [None] * distributed.get_world_size()
     distributed.all_gather_object(values, value)
@@ -48,3 +48,9 @@ def run(function: Callable[[], None], placement: Placement) -> None:
     else:
         with contextlib.nullcontext() if launcher.ray_cluster else local_ray(placement.workers):
             ray_train.run(function, placement)
+
+
+def _distributed() -> ModuleType | None:
+    """Returns torch.distributed if this process is in a process group. It never imports torch."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_initialized() else None

@@ -15,6 +15,7 @@ from workloads.artifacts import hub
 from workloads.artifacts.results import Manifest
 from workloads.data.faults import BadRow
 from workloads.errors import InputError
+from workloads.evaluation.formatting import format_score
 from workloads.serving.export.source import Source
 
 NAME = "README.md"
@@ -85,7 +86,7 @@ def _scores(manifest: Manifest) -> Iterator[str]:
     if not (manifest.data and manifest.results):
         return
     rows = [
-        (_code(name), *("no score" if value is None else f"{value:.4f}" for value in (metric.before, metric.after)))
+        (_code(name), format_score(metric.before), format_score(metric.after))
         for name, metric in manifest.results.metrics.items()
     ]
     yield "## Scores"

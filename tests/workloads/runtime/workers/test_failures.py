@@ -16,15 +16,16 @@ TWO_WORKERS_OF_WHICH_ONE_HANGS = """
 import os, sys, time, torch.distributed as dist
 from workloads.errors import JobError
 from workloads.runtime import workers
+from workloads.runtime.workers.failures import first_all_reduce
 
 rank = 0 if (peer := os.fork()) else 1
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
-workers.first_all_reduce("cpu")
+first_all_reduce("cpu")
 os.write(1, f"same: {workers.all_have('rows')} {workers.all_have(f'rows of {rank}')} ".encode())
 if rank:
     time.sleep(600)
 try:
-    workers.first_all_reduce("cpu", seconds=1)
+    first_all_reduce("cpu", seconds=1)
 except JobError as error:
     print(error, flush=True)
 finally:
