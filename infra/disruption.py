@@ -1,4 +1,4 @@
-"""What a change of pools or quotas would do to the jobs that are running or queued."""
+"""What a change of pools, quotas or members would do to the jobs that are running or queued."""
 
 import json
 import os
@@ -8,17 +8,34 @@ from decimal import Decimal
 
 from infra.endpoints import endpoints_of
 from infra.kube import Kube, identity, wait_until_gone
+from infra.leavers import leavers
 from infra.plan import Manifest, Plan
 from infra.plan.azure import Azure
 from infra.plan.k3s import Hosts
 from infra.plan.parts import POOL_LABEL
-from infra.queued import conditions, described, has_ended, job_of, owned, place_of, queue_of, workloads_in
+from infra.queued import (
+    conditions,
+    described,
+    endpoint_of,
+    has_ended,
+    has_stopped,
+    job_of,
+    owned,
+    place_of,
+    pod_metadata,
+    queue_of,
+    workloads_in,
+)
 from queues.accelerators import device_of
 from queues.ledger import Ledger, Object
 from queues.manifests import API_VERSION as KUEUE
 from queues.resources import quantity
 from queues.verdicts import pod_set
 from workloads.errors import InputError
+from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL
+from workloads.launchers.kubernetes.endpoint.summary import Summary
+from workloads.launchers.kubernetes.parts import OWNER
+from workloads.launchers.kubernetes.pods import JOB_LABEL
 
 FORCE = "TUNEYARD_FORCE"
 """The variable that lets a disruptive change through. `tuneyard up --force` sets it."""
@@ -59,7 +76,7 @@ def refuse_to_disrupt(kube: Kube, plan: Plan, shapes_before: Mapping[str, str]) 
         lines += [f"  and {len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
         advice = (
             f"Wait for them, or cancel them. `tuneyard up --force`, or {FORCE}=1 for another command, makes the change "
-            "and ends the jobs that lose their pool or queue. Under the same names they resume from their checkpoints."
+            "and ends what loses its pool, queue or owner. Under the same names, jobs resume from their checkpoints."
         )
         raise InputError("\n".join(["this change would harm what is running or queued:", *lines, advice]))
 
@@ -72,7 +89,7 @@ def end_if_forced(kube: Kube, plan: Plan, shapes_before: Mapping[str, str]) -> N
     if _is_forced():
         to_end = [each.to_end for each in disruptions(kube, plan, shapes_before) if each.to_end]
         kube.remove(*map(job_of, to_end))
-        wait_until_gone(lambda: [live for each in to_end if (live := kube.get(each))])
+        wait_until_gone(lambda: [live for each in to_end for live in _remains(kube, each)])
 
 
 def disruptions(kube: Kube, plan: Plan, shapes_before: Mapping[str, str]) -> list[Disruption]:
@@ -94,6 +111,16 @@ def gpu_pods(kube: Kube) -> Iterator[Manifest]:
             yield pod
 
 
+def _remains(kube: Kube, ended: Manifest) -> Iterator[Manifest]:
+    """Yields what is left of a Workload or of an endpoint's Deployment: itself, and its pods."""
+    if live := kube.get(ended):
+        yield live
+    metadata = pod_metadata(ended) if ended["kind"] == "Workload" else ended["metadata"]
+    if name := metadata["labels"].get(JOB_LABEL):
+        pods = kube.list("v1", "Pod", ended["metadata"]["namespace"], f"{JOB_LABEL}={name}")
+        yield from (pod for pod in pods if not has_stopped(pod))
+
+
 def _is_forced() -> bool:
     return os.environ.get(FORCE) == "1"
 
@@ -107,13 +134,54 @@ def _jobs(kube: Kube, plan: Plan, replaced: Collection[str]) -> Iterator[Disrupt
     after = Ledger(planned("ClusterQueue"), planned("ResourceFlavor"))
     queues = {place_of(queue): queue["spec"]["clusterQueue"] for queue in planned("LocalQueue")}
     pools = {flavor["metadata"]["name"] for flavor in after.flavors}.difference(replaced)
-    live_queues = owned(kube, "LocalQueue", name)
-    for words, gateway in endpoints_of(kube, set(map(place_of, live_queues)) - queues.keys()).items():
-        yield Disruption(words, "would lose its queue", gateway)
+    live_queues, leaving, named = owned(kube, "LocalQueue", name), leavers(kube, plan), set()
+
+    def worst(harm: Disruption | None, words: str, found: Manifest, metadata: Manifest) -> Disruption | None:
+        """What a removed person has started would keep the namespace's store open to them, so it has to end."""
+        owner = metadata.get("annotations", {}).get(OWNER)
+        if owner in leaving.get(found["metadata"]["namespace"], ()) and not (harm and harm.to_end):
+            return Disruption(words, f"belongs to {owner}, who would be removed", found)
+        return harm
+
+    for words, gateway, summary in endpoints_of(kube, map(place_of, live_queues)):
+        metadata = gateway["metadata"]
+        queue = queues.get((metadata["namespace"], str(summary.queue)))
+        if harm := worst(_harm_to_endpoint(words, gateway, summary, queue, before, after), words, gateway, metadata):
+            named.add((metadata["namespace"], metadata["labels"][ENDPOINT_LABEL]))
+            yield harm
     for workload in workloads_in(kube, live_queues):
-        if not has_ended(workload):
-            queue = queues.get(queue_of(workload))
-            yield from _harm_to(workload, queue, pools, before, after)
+        if not (has_ended(workload) or (workload["metadata"]["namespace"], endpoint_of(workload)) in named):
+            harm = next(_harm_to(workload, queues.get(queue_of(workload)), pools, before, after), None)
+            if harm := worst(harm, described(workload), workload, pod_metadata(workload)):
+                yield harm
+
+
+def _harm_to_endpoint(
+    words: str, gateway: Manifest, summary: Summary, queue: str | None, before: Ledger, after: Ledger
+) -> Disruption | None:
+    """Returns the harm to an endpoint, awake or idle. Both of its pods are tied to a pool, and it never borrows."""
+    if queue is None:
+        return Disruption(words, "would lose its queue", gateway)
+    selector = gateway["spec"]["template"]["spec"].get("nodeSelector")
+    kept = {flavor["metadata"]["name"] for flavor in after.flavors}
+    for pool, labels in ((each["metadata"]["name"], each.get("spec", {}).get("nodeLabels")) for each in before.flavors):
+        if pool not in kept and (pool == summary.pool or (labels and labels == selector)):
+            return Disruption(words, f"uses pool {pool}, which would be removed", gateway)
+    if _own_gpus(after, queue, summary.pool) < summary.gpus <= _own_gpus(before, queue, summary.pool):
+        return Disruption(words, f"needs more GPUs than its team would have in pool {summary.pool}")
+    return None
+
+
+def _own_gpus(ledger: Ledger, queue: str, pool: str | None) -> Decimal:
+    groups = found["spec"]["resourceGroups"] if (found := ledger.queue(queue)) else []
+    quotas = (
+        each
+        for group in groups
+        for flavor in group["flavors"]
+        if flavor["name"] == pool
+        for each in flavor["resources"]
+    )
+    return sum((quantity(each["nominalQuota"]) for each in quotas if device_of(each["name"])), Decimal(0))
 
 
 def _harm_to(

@@ -1,7 +1,7 @@
 """The endpoints on a platform. An idle one has no Workload, so a look at the queues does not find it."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from infra.kube import Kube
 from infra.plan import Manifest
@@ -16,14 +16,13 @@ def endpoints_in(kube: Kube, namespaces: Iterable[str]) -> dict[str, Manifest]:
     return {"the endpoint {} in namespace {}".format(*_name_and_namespace(each)): each for each in found}
 
 
-def endpoints_of(kube: Kube, queues: Iterable[tuple[str, str]]) -> dict[str, Manifest]:
-    """Returns, as `endpoints_in` does, those that use one of `queues`, LocalQueues by namespace and name."""
-    wanted, found = set(queues), {}
+def endpoints_of(kube: Kube, queues: Iterable[tuple[str, str]]) -> Iterator[tuple[str, Manifest, Summary]]:
+    """Yields the words, Deployment and summary of those that use one of `queues`, LocalQueues by namespace and name."""
+    wanted = set(queues)
     for words, deployment in endpoints_in(kube, sorted(dict(wanted))).items():
         with contextlib.suppress(InputError):  # a later Tuneyard made it
-            if (deployment["metadata"]["namespace"], Summary.of(deployment).queue) in wanted:
-                found[words] = deployment
-    return found
+            if (deployment["metadata"]["namespace"], (summary := Summary.of(deployment)).queue) in wanted:
+                yield words, deployment, summary
 
 
 def _name_and_namespace(deployment: Manifest) -> tuple[str, str]:

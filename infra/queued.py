@@ -1,12 +1,15 @@
 """The jobs in a platform's queues. Kueue holds up the deletion of a queue until its jobs are gone."""
 
 from collections.abc import Collection, Iterable
+from datetime import datetime
 
 from infra.kube import Kube, reference
 from infra.plan import Manifest
 from infra.plan.parts import OWNER_LABEL
 from queues.manifests import API_VERSION as KUEUE
+from workloads.artifacts.documents import now
 from workloads.errors import InputError
+from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL
 
 
 def owned(kube: Kube, kind: str, platform: str) -> list[Manifest]:
@@ -38,14 +41,32 @@ def job_of(workload: Manifest) -> Manifest:
     return next((reference(o["apiVersion"], o["kind"], o["name"], metadata["namespace"]) for o in owners), workload)
 
 
+def pod_metadata(workload: Manifest) -> Manifest:
+    """Returns the labels and annotations of a Workload's first pods."""
+    return {"labels": {}, "annotations": {}, **workload["spec"]["podSets"][0]["template"].get("metadata", {})}
+
+
+def endpoint_of(workload: Manifest) -> str | None:
+    """Returns the name of the endpoint whose engine `workload` is, or None if it is a job."""
+    return pod_metadata(workload)["labels"].get(ENDPOINT_LABEL)
+
+
 def described(workload: Manifest) -> str:
-    """Returns the names of a Workload's job and queue, for the user."""
-    return f"{job_of(workload)['metadata']['name']} in {workload['spec']['queueName']}"
+    """Returns the names of a Workload's job or endpoint, and of its queue, for the user."""
+    name = f"the endpoint {endpoint}" if (endpoint := endpoint_of(workload)) else job_of(workload)["metadata"]["name"]
+    return f"{name} in {workload['spec']['queueName']}"
 
 
 def has_ended(workload: Manifest) -> bool:
     """Returns whether `workload` has finished, or has been deactivated."""
     return "Finished" in conditions(workload) or workload["spec"].get("active") is False
+
+
+def has_stopped(pod: Manifest) -> bool:
+    """Returns whether `pod` has ended, or was deleted and its grace period is over. On a dead node it stays listed."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    is_killed = deadline is not None and datetime.fromisoformat(deadline) < now()
+    return is_killed or pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
 def conditions(found: Manifest) -> set[str]:

@@ -16,11 +16,13 @@ from pydantic import BaseModel
 from infra.kube import POLL_INTERVAL, Kube, reference
 from infra.plan import Manifest, Plan, seaweed
 from infra.plan.parts import OWNER_LABEL
-from infra.queued import has_ended, job_of
+from infra.queued import endpoint_of, has_ended, has_stopped, job_of
 from infra.store import FIRST_START
 from queues.manifests import API_VERSION as KUEUE
 from workloads.errors import InputError, UnavailableError
+from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL
 from workloads.launchers.kubernetes.parts import OWNER
+from workloads.launchers.kubernetes.pods import JOB_LABEL
 from workloads.launchers.kubernetes.tunnel import trouble_with
 
 KEY_ID, SECRET_KEY = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
@@ -109,7 +111,8 @@ def reconcile(kube: Kube, wanted: Wanted, first_secret: str = "") -> None:
     if obstacles:
         raise InputError(
             "someone was removed, and their key to the store still works, because replacing it has to wait for: "
-            f"{'; '.join(obstacles)}. Cancel these, or let them end, and then apply the platform again."
+            f"{'; '.join(obstacles)}. Let these end, or run `tuneyard cancel NAME --namespace NAMESPACE --force`. Then "
+            "apply the platform again."
         )
 
 
@@ -174,20 +177,25 @@ def _obstacles(kube: Kube, identity: seaweed.Identity, removed: set[str]) -> Ite
             yield f"{what}, which would get the new key for {owner}"
 
     for workload in kube.list(KUEUE, "Workload", namespace):
-        for pods in () if has_ended(workload) else workload["spec"]["podSets"]:
+        for pods in () if has_ended(workload) or endpoint_of(workload) else workload["spec"]["podSets"]:
             yield from leaks(f"the job {namespace}/{job_of(workload)['metadata']['name']}", pods["template"])
     for deployment in kube.list("apps/v1", "Deployment", namespace):
-        yield from leaks(f"the endpoint {namespace}/{deployment['metadata']['name']}", deployment)
+        metadata = deployment["metadata"]
+        name = metadata.get("labels", {}).get(ENDPOINT_LABEL, metadata["name"])
+        yield from leaks(f"the endpoint {namespace}/{name}", deployment)
     for pod in kube.list("v1", "Pod", namespace):
-        if pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
+        if has_stopped(pod):
             continue
-        name, spec = f"{namespace}/{pod['metadata']['name']}", pod["spec"]
+        metadata, spec = pod["metadata"], pod["spec"]
+        labels = metadata.get("labels", {})
+        kind = "endpoint" if ENDPOINT_LABEL in labels else "job" if JOB_LABEL in labels else "pod"
+        name = f"the {kind} {namespace}/{labels.get(JOB_LABEL, metadata['name'])}"
         sources = [each for container in spec["containers"] for each in container.get("envFrom", [])]
         has_variables = any(each.get("secretRef", {}).get("name") == seaweed.NAME for each in sources)
         has_files = any(each.get("secret", {}).get("secretName") == seaweed.NAME for each in spec.get("volumes", []))
-        yield from leaks(f"the pod {name}", pod)
+        yield from leaks(name, pod)
         if has_variables and not has_files:
-            yield f"the pod {name}, which an earlier release started, and which would lose the store"
+            yield f"{name}, which an earlier release started, and which would lose the store"
 
 
 def _secrets(wanted: Wanted, state: State) -> list[Manifest]:

@@ -12,7 +12,7 @@ from infra.ownership import StateId, refuse_other_state
 from infra.plan import Manifest, Plan
 from infra.plan.charts import OPERATORS
 from infra.plan.parts import OWNER_LABEL
-from infra.queued import conditions, has_ended, job_of, owned, place_of, workloads_in
+from infra.queued import conditions, endpoint_of, has_ended, job_of, owned, place_of, workloads_in
 from infra.store import reach_store
 from queues.manifests import API_VERSION as KUEUE
 from workloads.artifacts.folders import ADAPTERS, MODELS
@@ -125,6 +125,7 @@ class ClusterContents:
     claims: list[str]
     other_gpu_pods: list[str] = field(default_factory=list)
     """Pods outside the platform's namespaces that would lose their GPUs."""
+    queues: list[str] = field(default_factory=list)
 
 
 def teardown(deployment: Deployment, options: Options, say: Callable[[str], None], confirm: Callable[[], bool]) -> None:
@@ -161,7 +162,8 @@ def teardown(deployment: Deployment, options: Options, say: Callable[[str], None
         deployment.destroy(outline.owns_cluster or inside is None)
     if options.delete_data:
         deployment.destroy_storage()
-    say(f"{outline.name} is removed, " + ("with its data." if options.delete_data else f"and {outline.store} is kept."))
+    kept = "and its stores are kept" if outline.team_stores else f"and {outline.store} is kept"
+    say(f"{outline.name} is removed, {'with its data' if options.delete_data else kept}.")
 
 
 def _inspect(kube: Kube, deployment: Deployment, options: Options) -> ClusterContents | None:
@@ -182,7 +184,7 @@ def _inspect(kube: Kube, deployment: Deployment, options: Options) -> ClusterCon
     jobs, running = {identity(gateway): gateway for gateway in endpoints.values()}, set(endpoints)
     for workload in _workloads(kube, outline):
         job = jobs[identity(job_of(workload))] = job_of(workload)
-        if not has_ended(workload):
+        if not (has_ended(workload) or (endpoints and endpoint_of(workload))):
             running.add(job["metadata"]["name"])
     for operator, namespace in product((OPERATORS["kuberay"], OPERATORS["trainer"]), namespaces):
         # In a namespace that was there before, a job outside the platform's queues may be anyone's.
@@ -199,7 +201,8 @@ def _inspect(kube: Kube, deployment: Deployment, options: Options) -> ClusterCon
     takes_gpus = outline.owns_cluster or OPERATORS["gpu_operator"].chart in outline.releases
     pods = gpu_pods(kube) if takes_gpus else []
     others = [identity(pod) for pod in pods if _is_anothers(pod, outline)]
-    return ClusterContents(list(jobs.values()), sorted(running), claims, others)
+    queues = [queue["metadata"]["name"] for queue in owned(kube, "LocalQueue", outline.name)]
+    return ClusterContents(list(jobs.values()), sorted(running), claims, others, queues)
 
 
 def _refuse_if_busy(inside: ClusterContents) -> None:
@@ -270,9 +273,12 @@ def _summary(deployment: Deployment, inside: ClusterContents, lost: list[str] | 
     goes, stays = [], []
     if deployment.running:
         goes += [*outline.goes, *(f"the operator {release}" for release in outline.releases)]
-        goes += [f"the queues ({', '.join(outline.queues) or 'none'}), the service account and the platform's record"]
-        goes += [f"the namespace {name}, unless it holds a volume claim" for name in outline.other_namespaces]
-        goes += [f"the job {job['metadata']['name']}, as the cluster has it" for job in inside.jobs]
+        queues = ", ".join(sorted({*outline.queues, *inside.queues}))
+        goes += [f"the queues{f' ({queues})' if queues else ''}, the service accounts and the platform's record"]
+        if not outline.owns_cluster:
+            goes += [f"the namespace {name}, unless it holds a volume claim" for name in outline.other_namespaces]
+        goes += [f"{name}, which is running or queued" for name in inside.running]
+        goes += ["what the cluster still has of ended jobs"]
         goes += [f"the GPUs of {pod}" for pod in inside.other_gpu_pods]
     if outline.owns_cluster:
         goes += [f"{claim}, with its files" for claim in inside.claims]
@@ -281,7 +287,8 @@ def _summary(deployment: Deployment, inside: ClusterContents, lost: list[str] | 
     else:
         stays += [f"the namespace {outline.namespace}", *inside.claims]
     if lost is None:
-        stays += [f"{outline.store}, with its adapters and data", *outline.team_stores, *outline.stays]
+        stays += [f"{url}, with its adapters and data" for url in (outline.store, *outline.team_stores)]
+        stays += outline.stays
     else:
         goes += [*outline.stays, "the stores of all teams, former ones too, and all usage records"]
         goes += [f"{outline.store}, for good, with these results: {', '.join(lost) or 'none'}"]

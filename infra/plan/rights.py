@@ -9,6 +9,7 @@ from workloads.config.record import Record
 from workloads.launchers.kubernetes.access import Rule, cluster_rules, namespace_rules, tunnel_rules
 
 RBAC = "rbac.authorization.k8s.io"
+SUBMITTER = "tuneyard-submitter"
 
 
 def submitters(platform: Platform) -> dict[str, list[User]]:
@@ -31,7 +32,7 @@ def manifests(platform: Platform, site: Site, records: Sequence[Record]) -> list
     users = submitters(platform)
     members = [user for namespace in platform.team_namespaces.values() for user in users[namespace]]
     granted = [
-        _granted("tuneyard-submitter", record.namespace, namespace_rules(record.store_secret), users[record.namespace])
+        _granted(SUBMITTER, record.namespace, namespace_rules(record.store_secret), users[record.namespace])
         for record in records
     ]
     granted.append(_granted(f"tuneyard-{platform.name}-viewer", None, cluster_rules(), [*platform.users, *members]))

@@ -18,7 +18,7 @@ from typing import Any
 
 from pulumi import Input, Output, Resource, ResourceOptions, dynamic
 
-from infra import disruption
+from infra import disruption, leavers
 from infra.drift import Fingerprint, differences, fingerprint
 from infra.kube import Access, Kube, UnreachableError, identity
 from infra.ownership import StateId, refuse_other_state
@@ -132,7 +132,7 @@ class GateProvider(dynamic.ResourceProvider):
         return dynamic.CheckResult(inputs, [])
 
     def diff(self, _id: str, olds: Props, news: Props) -> dynamic.DiffResult:
-        """Reports a change if the nodes, the queues or the access to the cluster differ."""
+        """Reports a change if the nodes, the queues, their submitters or the access to the cluster differ."""
         return dynamic.DiffResult(changes=any(olds[key] != news[key] for key in ("shapes", "queues", "access")))
 
     def create(self, props: Props) -> dynamic.CreateResult:
@@ -142,7 +142,10 @@ class GateProvider(dynamic.ResourceProvider):
     @without_traceback
     def update(self, _id: str, olds: Props, news: Props) -> dynamic.UpdateResult:
         """Ends the jobs that a forced change leaves no place for, and records the new settings."""
-        disruption.end_if_forced(Kube(_access(news), timeout=120), load_plan(Path(news["file"])), _shapes(olds))
+        kube, plan = Kube(_access(news), timeout=120), load_plan(Path(news["file"]))
+        disruption.end_if_forced(kube, plan, _shapes(olds))
+        for warning in leavers.kept_keys(kube, plan):
+            print(f"warning: {warning}.", file=sys.stderr)
         return dynamic.UpdateResult(news)
 
 
@@ -353,7 +356,7 @@ class Gate(dynamic.Resource, module="tuneyard", name="Gate"):
             "access": access,
             "file": str(plan.file),
             "shapes": json.dumps(disruption.node_shapes(plan)),
-            "queues": hashlib.sha256(json.dumps(queues).encode()).hexdigest(),
+            "queues": hashlib.sha256(json.dumps([*queues, *leavers.bindings(plan)]).encode()).hexdigest(),
             "state": None,
         }
         options = ResourceOptions(depends_on=after, additional_secret_outputs=["access"])

@@ -5,18 +5,23 @@ from dataclasses import asdict
 
 import pytest
 
-from infra import disruption
+from infra import disruption, leavers
 from infra.doctor import before_creating
 from infra.doctor.conflicts import check_names
 from infra.kube import Access, Kube
 from infra.ownership import StateId
 from infra.plan.parts import POOL_LABEL
 from infra.program.providers import GateProvider
+from infra.queued import has_stopped
 from infra.teardown import KUEUE, Deployment, Options, Outline, teardown
 from tests.bed.fixtures import IMAGE
 from tests.commands import until
 from tests.infra.platforms import EIGHT_GPUS, aks, existing, plan_of
 from workloads.errors import InputError, TuneyardError
+from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL
+from workloads.launchers.kubernetes.endpoint.summary import Summary
+from workloads.launchers.kubernetes.parts import OWNER
+from workloads.launchers.kubernetes.pods import JOB_LABEL
 
 pytestmark = pytest.mark.operators("kueue")
 
@@ -54,6 +59,24 @@ def kube(bed, tmp_path_factory):
     return kube
 
 
+@pytest.fixture
+def idle_endpoint(kube):
+    """amy's, in team b, with an engine of 2 GPUs."""
+    unused = dict.fromkeys(["revision", "digest", "key_check", "model"], "")
+    summary, labels = Summary(**unused, settings={}, queue="b", gpus=2, pool="a100"), {ENDPOINT_LABEL: "bot"}
+    annotations = {ENDPOINT_LABEL: summary.model_dump_json(), OWNER: "amy"}
+    pod = {"metadata": {"labels": labels}, "spec": sleeper(0) | {"restartPolicy": "Always"}}
+    gateway = {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": "bot-gateway", "namespace": "ray", "labels": labels, "annotations": annotations},
+        "spec": {"replicas": 0, "selector": {"matchLabels": labels}, "template": pod},
+    }
+    kube.apply(gateway)
+    yield "the endpoint bot in namespace ray"
+    kube.remove(gateway)
+
+
 def harms(kube, plan, shapes=None):
     return {each.name: each.harm for each in disruption.disruptions(kube, plan, shapes or {})}
 
@@ -88,6 +111,47 @@ def test_renamed_pool_or_team_is_refused_with_the_names_of_its_jobs(kube, tmp_pa
     assert "--force" in refusal
     found = harms(kube, plan_of(tmp_path, platform(teams={"b": {"gpus": 8}})))
     assert found == dict.fromkeys(["running in a", "waiting in a"], "would lose its queue")
+
+
+def test_idle_endpoint_is_named_if_it_could_never_wake_again(kube, idle_endpoint, tmp_path):
+    def harm(document):
+        return harms(kube, plan_of(tmp_path, document)).get(idle_endpoint)
+
+    assert harm(platform(pools=[A100 | {"name": "big"}])) == "uses pool a100, which would be removed"
+    assert harm(platform(7, 1)) == "needs more GPUs than its team would have in pool a100"
+    assert harm(platform(teams={"a": {"gpus": 8}})) == "would lose its queue"
+    assert harm(platform(6, 2)) is None
+
+
+def test_teardown_lists_an_endpoint_by_its_own_name_and_every_queue(kube, idle_endpoint, tmp_path):
+    said, deployment = [], deployment_of(kube, plan_of(tmp_path, platform(teams={"a": {"gpus": 8}})))
+    with pytest.raises(TuneyardError, match=f"running, {idle_endpoint}, waiting"):
+        teardown(deployment, Options(), said.append, pytest.fail)
+    assert "the queues (a, b)" in said[0] and idle_endpoint in said[0] and "gateway" not in said[0]
+
+
+def test_removed_users_job_and_endpoint_are_named_and_a_forced_change_ends_only_those(
+    kube, bed, idle_endpoint, tmp_path, monkeypatch, capsys
+):
+    kube.apply(*leavers.bindings(plan_of(tmp_path, platform(users=["amy", "ann"]))))
+    metadata = {"name": "amys", "namespace": "ray", "labels": {"kueue.x-k8s.io/queue-name": "b"}}
+    pod = {"metadata": {"labels": {JOB_LABEL: "amys"}, "annotations": {OWNER: "amy"}}, "spec": sleeper(1)}
+    bed.apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"template": pod}})
+    until(lambda: list(kube.list("v1", "Pod", "ray", JOB_LABEL)), every=0.2)
+    assert harms(kube, plan_of(tmp_path, platform(users=["amy"]))) == {}
+    assert harms(kube, plan_of(tmp_path, platform(users=[{"name": "everyone", "group": True}]))) == {}
+
+    plan = plan_of(tmp_path, platform(users=["ann"]))
+    assert harms(kube, plan) == dict.fromkeys(["amys in b", idle_endpoint], "belongs to amy, who would be removed")
+    monkeypatch.setenv(disruption.FORCE, "1")
+    GateProvider().update("gate", {}, {"access": kube.access.to_json(), "file": str(plan.file)})
+    assert bed.kubectl("get", "jobs,deployments", "-n", "ray", "-o", "name").split() == [
+        "job.batch/running",
+        "job.batch/waiting",
+    ]
+    assert all(map(has_stopped, kube.list("v1", "Pod", "ray", JOB_LABEL)))
+    assert "warning: amy could read the keys to s3://bucket/, and those still work" in capsys.readouterr().err
+    kube.remove(*leavers.bindings(plan))
 
 
 def test_pool_with_a_new_disk_names_also_the_pods_that_no_queue_admitted(kube, tmp_path):

@@ -212,6 +212,7 @@ def test_up_with_nobody_to_ask_says_so(life):
 
 @pytest.mark.step
 def test_up_works_again(life, bed):
+    life.project.write(life.document)
     life.project.pulumi("up", "--yes", "--skip-preview")
     assert gpu_quota(bed, "team-a-cq") == "4"
     assert life.store.read("lora/latest.txt")

@@ -17,6 +17,7 @@ from tests.infra.built_in import Cluster, Server, weed_release
 from tests.infra.platforms import existing, k3s, plan_of
 from workloads.errors import InputError
 from workloads.launchers.kubernetes.parts import OWNER
+from workloads.launchers.kubernetes.pods import JOB_LABEL
 from workloads.storage import keys, s3, schemes
 from workloads.storage.store import open_store
 
@@ -251,6 +252,18 @@ def test_key_is_replaced_only_once_that_harms_no_job_and_reaches_no_removed_memb
     del cluster.objects[f"{kind}/ray-search/all-night"]
     apply_keys(cluster, plan)
     assert cluster.key("ray-search") != before[0]
+
+
+def test_job_that_holds_the_key_back_is_named_once_as_cancel_knows_it_and_not_after_it_was_killed(cluster, tmp_path):
+    plan, hers = platform(tmp_path, search=["ann"]), {"annotations": {OWNER: "al"}, "labels": {JOB_LABEL: "tuning"}}
+    for pod in ("head-x1", "worker-x2"):
+        cluster.add("Pod", "ray-search", pod, hers, spec=WITH_FILES)
+    with pytest.raises(InputError, match=r"for: the job ray-search/tuning, which would get the new key for al\. Let"):
+        apply_keys(cluster, plan)
+    for pod in ("head-x1", "worker-x2"):
+        cluster.add("Pod", "ray-search", pod, hers | {"deletionTimestamp": "2020-01-01T00:00:00Z"}, spec=WITH_FILES)
+    apply_keys(cluster, plan)
+    assert is_current(cluster, Wanted.of(plan))
 
 
 @pytest.mark.parametrize("in_the_secret", [True, False], ids=["Terraform", "Pulumi"])

@@ -32,6 +32,8 @@ class Summary(BaseModel):
     model: str
     queue: str | None
     gpus: int
+    pool: str | None = None
+    """Where its engine runs."""
     flags: list[str] = []
     """The flags that differ from their defaults, each with its value."""
     parts: list[Part] = []
