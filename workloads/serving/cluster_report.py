@@ -6,9 +6,10 @@ from datetime import datetime
 from pydantic import Field
 
 from workloads.artifacts.documents import Document, now
+from workloads.artifacts.folders import ENDPOINTS
 from workloads.serving.settings import GatewayStatus
 
-REPORTS = "endpoints"
+REPORTS = ENDPOINTS
 """The store's folder of reports."""
 
 
