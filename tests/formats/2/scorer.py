@@ -1,0 +1,2 @@
+def length(answer, row):
+    return len(answer)
