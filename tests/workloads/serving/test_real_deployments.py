@@ -40,10 +40,14 @@ def demo(tmp_path_factory, small_model):
 
 @pytest.fixture(scope="module")
 def exported(demo, tmp_path_factory):
-    """A folder with the demo's GGUF export in right/, the command that it printed, and wrong adapters beside it."""
+    """A folder with the demo's GGUF export in right/, the command that it printed, and wrong adapters beside it.
+
+    fp32.gguf has the base model's very weights. conda-forge's llama.cpp uses no AVX, and is far slower in fp16.
+    """
     folder, client = tmp_path_factory.mktemp("exported"), client_of(demo)
     with pytest.MonkeyPatch.context() as patch:
         engines.put_on_path(patch, "llama-server")
+        patch.setenv("OMP_THREAD_LIMIT", "1")  # beside other tests, its threads would mostly wait for each other
         right = client.export("demo", format="gguf", out=folder / "right")
         assert right.checked_in == "llama-server"
         (folder / "command").write_text(right.command)
@@ -51,7 +55,13 @@ def exported(demo, tmp_path_factory):
         patch.setattr(architectures.Architecture, "with_rows_in_order", lambda self, name, values, config: values)
         client.export("demo", format="gguf", out=folder / "unpermuted", adapter_only=True)
     (folder / "wrong.jinja").write_text(WRONG_TEMPLATE)
+    convert(folder, "F32", "fp32.gguf")
     return folder
+
+
+def convert(folder, kind, name):
+    command = [engines.program("llama-quantize"), "right/base.gguf", name, kind, "1"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")
@@ -128,19 +138,18 @@ def test_the_export_gives_tuneyards_answers_in_llama_server(demo, exported):
     ],
 )
 def test_a_wrong_deployment_in_llama_server_fails_with_its_cause(demo, exported, flags, cause):
-    with engines.llama_server(exported, "--model", "right/base.gguf", *shlex.split(flags)) as url:
+    with engines.llama_server(exported, "--model", "fp32.gguf", *shlex.split(flags)) as url:
         assert cause_at(demo, url, f"llama-server {flags}") is cause
 
 
 def test_the_nearest_wrong_deployment_also_fails_a_fingerprint_in_bf16(exported, in_bf16):
-    with engines.llama_server(exported, "--model", "right/base.gguf", "--lora", "unpermuted/adapter.gguf") as url:
+    with engines.llama_server(exported, "--model", "fp32.gguf", "--lora", "unpermuted/adapter.gguf") as url:
         assert cause_of(check(in_bf16, Server(url), "any"), "unpermuted, fingerprint in bf16") is Cause.OTHER_WEIGHTS
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 def test_on_quantized_weights_the_adapter_passes_and_the_base_model_fails(demo, exported, kind):
-    quantize = [engines.program("llama-quantize"), "right/base.gguf", f"{kind}.gguf", kind, "1"]
-    subprocess.run(quantize, cwd=exported, check=True, capture_output=True)
+    convert(exported, kind, f"{kind}.gguf")
     for flags, cause in [(["--lora", "right/adapter.gguf"], None), ([], Cause.BASE_MODEL)]:
         with engines.llama_server(exported, "--model", f"{kind}.gguf", *flags) as url:
             assert cause_at(demo, url, f"llama-server {kind} {flags}", precision="quantized") is cause
