@@ -53,5 +53,6 @@ def _print_help(apps: dict[str, App]) -> None:
     for title, app in apps.items():
         group = Group.create_ordered(title)
         for verb in _verbs(app):
-            overview.command(App(name=verb, help=app[verb].help, group=group, show=app[verb].show))
+            own = app[verb]
+            overview.command(App(name=verb, help=own.help, group=group, show=own.show, sort_key=own.sort_key))
     overview.help_print([])
