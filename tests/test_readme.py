@@ -1,4 +1,7 @@
-"""The README on this machine. Its commands for a cluster run in infra/test_lifecycle.py."""
+"""The README on this machine.
+
+Its commands for a cluster run in infra/test_lifecycle.py and workloads/serving/test_endpoint_on_the_bed.py.
+"""
 
 import os
 import re
@@ -22,7 +25,10 @@ def test_the_demo_learns_and_answers_as_the_readme_shows(small_model, tmp_path):
     assert re.search(r"after  order\(for: \w+, item: \w+, count: \d\)", ran.stdout)
 
     ran = subprocess.run(readme.typed(readme.CHAT), cwd=tmp_path, capture_output=True, text=True)
-    assert "order(for: Henry, item: apples, count: 3)" in ran.stdout, ran.stdout + ran.stderr
+    answer = "order(for: Henry, item: apples, count: 3)"
+    assert answer in ran.stdout and answer in readme.TEXT, ran.stdout + ran.stderr
+
+    assert readme.serve_and_ask(tmp_path)[1] == answer
 
 
 def test_the_wheel_holds_every_file_of_the_packages(base_install):
@@ -40,7 +46,8 @@ def test_the_base_install_names_the_extra_that_a_command_needs(base_install, tmp
     environ = os.environ | {"PYTHONPATH": "", "HF_HUB_OFFLINE": "1"}
     command = [base_install / "python", "-m", *command.split()]
     ran = subprocess.run(command, cwd=tmp_path, env=environ, capture_output=True, text=True)
-    assert ran.returncode == 2 and f"[{extra}]" in ran.stderr, ran.stderr
+    assert ran.returncode == 2 and f"{base_install}/python -m pip install " in ran.stderr, ran.stderr
+    assert f"tuneyard[{extra}] @ {readme.ROOT.resolve().as_uri()}" in ran.stderr
 
 
 @pytest.mark.parametrize("line", [readme.QUICK, readme.TEST])

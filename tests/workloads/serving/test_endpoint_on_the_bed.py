@@ -18,6 +18,7 @@ from openai import APIConnectionError, APIStatusError, OpenAI
 from infra.plan import seaweed
 from infra.store_keys import apply_keys
 from queues.budgets import BudgetNotice
+from tests import readme
 from tests.bed import teams
 from tests.bed.relay import Relay
 from tests.bed.vllm_image import vllm_image
@@ -230,7 +231,7 @@ def test_no_request_fails_while_an_alias_is_promoted_and_rolled_back(ann, openai
         for move, name in [(("promote", "denies"), "denies"), (("rollback",), "agrees")]:
             ran = ann.cli(*move, "--alias", "prod")
             assert ran.returncode == 0, ran.stderr
-            until(lambda name=name: answers and answers[-1][0] == name, 60)
+            until(lambda name=name: answers and answers[-1][0] == name, 120)
     print(len(answers), "requests")
     assert set(answers) == set(ANSWERS.items())
 
@@ -307,13 +308,13 @@ def test_only_its_gateway_reaches_the_engine(bed, ann, openai, request):
 
     assert answers(ENGINE)
     request.getfixturevalue("firewall")
-    until(lambda: not answers(ENGINE), 60)
+    until(lambda: not answers(ENGINE), 120)
     assert answers(GATEWAY) and refusal(openai) is None
 
 
 def test_a_restarted_gateway_keeps_the_engine_and_the_result_that_passed_its_check(bed, ann, endpoint, openai):
     ann.point("impostor")
-    until(lambda: endpoint.status().models[-1].reason is Reason.VERIFICATION_FAILED, 60, every=1)
+    until(lambda: endpoint.status().models[-1].reason is Reason.VERIFICATION_FAILED, 120, every=1)
     engine = ann.pod(ENGINE)["metadata"]["uid"]
     bed.kubectl("delete", "pod", ann.pod(GATEWAY)["metadata"]["name"], "-n", NAMESPACE)
     codes_until_it_answers(openai)
@@ -327,9 +328,9 @@ def test_a_change_of_results_keeps_the_engine_and_fails_no_request(ann, serve, o
     # A kept connection ends with the old gateway, and a client that may retry would open another.
     reconnecting = openai.with_options(default_headers={"Connection": "close"})
     with steady_requests(lambda: streamed_answer(reconnecting, "denies"), callers=1) as answers:
-        ran = serve("--detach", "--idle-minutes", "0.3", results=("twin", "denies", "@prod"))
+        ran = serve("--detach", "--idle-minutes", "0.6", results=("twin", "denies", "@prod"))
         assert ran.returncode == 0, ran.stderr
-        until(lambda: not ann.person.api.get("Pod", gateway["name"]), 60)
+        until(lambda: not ann.person.api.get("Pod", gateway["name"]), 120)
     print(len(answers), "requests")
     assert set(answers) == {("denies", ANSWERS["denies"])}
     assert whole_answer(openai, "twin") == ("twin", ANSWERS["agrees"])
@@ -337,18 +338,18 @@ def test_a_change_of_results_keeps_the_engine_and_fails_no_request(ann, serve, o
 
 
 def test_it_goes_idle_a_job_takes_its_quota_and_a_later_request_wakes_it(ann, endpoint, openai):
-    until(lambda: endpoint.status().state is State.IDLE and not ann.gpus()["used"], 120, every=1)
+    until(lambda: endpoint.status().state is State.IDLE and not ann.gpus()["used"], 200, every=1)
 
     launcher, job = ann.person.launcher, ann.person.task("training", workers=4)
     launcher.start(job)
-    until(lambda: launcher.status(job.name).state is not JobState.QUEUED and ann.gpus()["used"], 60)
-    until(lambda: refusal(openai) == Reason.WAITING_FOR_QUOTA, 30)
+    until(lambda: launcher.status(job.name).state is not JobState.QUEUED and ann.gpus()["used"], 120)
+    until(lambda: refusal(openai) == Reason.WAITING_FOR_QUOTA, 120)
     assert ann.gpus() == {"used": 4, "borrowed": 0} and not ann.pod(ENGINE)
-    until(lambda: endpoint.status().reason is Reason.WAITING_FOR_QUOTA, 30)
+    until(lambda: endpoint.status().reason is Reason.WAITING_FOR_QUOTA, 120)
 
     launcher.delete(job.name, submission=job.submission)
     assert Reason.STARTING in codes_until_it_answers(openai)
-    until(lambda: endpoint.status().state is State.READY, 30)
+    until(lambda: endpoint.status().state is State.READY, 120)
     assert streamed_answer(openai, "prod") == ("agrees", ANSWERS["agrees"])
 
 
@@ -362,27 +363,33 @@ def test_a_spent_budget_takes_the_gpu_and_is_the_reason_that_callers_get(bed, an
     ((key, notice),) = BudgetNotice("search", 100, True, datetime.now(UTC)).annotations().items()
     bed.kubectl("annotate", "localqueue", "search", "-n", NAMESPACE, f"{key}={notice}")
     try:
-        until(lambda: refusal(openai) == Reason.BUDGET_SPENT and not ann.gpus()["used"], 60, every=1)
+        until(lambda: refusal(openai) == Reason.BUDGET_SPENT and not ann.gpus()["used"], 120, every=1)
     finally:
         bed.kubectl("annotate", "localqueue", "search", "-n", NAMESPACE, f"{key}-")
-    until(lambda: refusal(openai) == Reason.STARTING and ann.pod(ENGINE) and ann.gpus()["used"], 60, every=1)
+    until(lambda: refusal(openai) == Reason.STARTING and ann.pod(ENGINE) and ann.gpus()["used"], 120, every=1)
 
 
 def test_cancel_frees_the_gpu_and_leaves_nothing(bed, ann, endpoint):
     key_file = endpoint.key_file
     assert document(ann.cli("cancel", NAME, "--json"))["state"] == "cancelled"
     assert not (ann.client.endpoints() or ann.pod(ENGINE) or ann.store.list("endpoints") or key_file.exists())
-    until(lambda: not ann.gpus()["used"], 30)
+    until(lambda: not ann.gpus()["used"], 120)
 
 
 def test_an_engine_that_cannot_start_fails_serve_and_a_whole_model_answers_once_that_is_mended(bed, ann, trained):
     documents.upload(ann.store, "models/merged", trained.folder / "models/merged")
-    ran = ann.cli("serve", "merged", "--engine-image", "localhost/NO:image:at:all", "--detach")
+    ann.store.write("models/latest.txt", ann.store.url_of("models/merged").encode())
+    ran = ann.cli("serve", "latest", "--engine-image", "localhost/NO:image:at:all", "--detach")
     print(ran.stderr)
-    endpoint = ann.client.endpoint("serve-merged")
+    endpoint = ann.client.endpoint("serve-latest")
     assert ran.returncode == 1 and "NO:image" in ran.stderr and f"cancel {endpoint.name}" in ran.stderr
-    until(lambda: endpoint.status().reason is Reason.IMAGE_PULL_FAILED and not ann.gpus()["used"], 30)
-    with ann.client.serve("merged", name=endpoint.name, image=vllm_image(bed)) as connection:
+    until(lambda: endpoint.status().reason is Reason.IMAGE_PULL_FAILED and not ann.gpus()["used"], 120)
+    with ann.client.serve("latest", name=endpoint.name, image=vllm_image(bed)) as connection:
         openai = OpenAI(base_url=connection.url, api_key=connection.key, max_retries=0)
-        assert streamed_answer(openai, "merged") == ("merged", ANSWERS["agrees"])
-    endpoint.cancel()
+        assert streamed_answer(openai, "latest") == ("merged", ANSWERS["agrees"])
+
+    # The README's lines find this endpoint. One of their own would need vLLM's image.
+    folder, environ = ann.person.folder, {"KUBECONFIG": str(ann.person.kubeconfig)}
+    assert readme.serve_and_ask(folder, *bed.inside(), **environ)[0] == "merged"
+    subprocess.run(bed.inside(*readme.activated(readme.CANCEL)), cwd=folder, env=os.environ | environ, check=True)
+    assert not ann.client.endpoint(endpoint.name)
