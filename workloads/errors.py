@@ -2,8 +2,12 @@
 
 import difflib
 import importlib.util
+import json
+import shlex
+import sys
 from collections.abc import Iterable
 from enum import StrEnum, auto
+from urllib.parse import unquote, urlsplit
 
 
 class Reason(StrEnum):
@@ -117,12 +121,13 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f'; did you mean "{close[0]}"?' if close else ""
 
 
-def require_extra(extra: str, *modules: str) -> None:
+def require_extra(extra: str, *modules: str, otherwise: str = "") -> None:
     """Checks that optional modules are installed, without importing them.
 
     Args:
         extra: The pip extra that provides the modules.
         modules: The names that the caller is about to import.
+        otherwise: A sentence on how to do without them.
 
     Raises:
         InputError: A module is missing. The message has the install command.
@@ -130,5 +135,26 @@ def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
         raise InputError(
             f"this needs {' and '.join(missing)}, which the base install leaves out. "
-            f"In Tuneyard's folder, run: pip install '.[{extra}]'"
+            f"{otherwise}{otherwise and ' '}To install what is missing, run: {_install_command(extra)}"
         )
+
+
+def _install_command(extra: str) -> str:
+    """Returns the command that adds `extra` to this environment, from wherever Tuneyard itself was installed."""
+    from importlib import metadata
+
+    installed = next(iter(metadata.distributions(name="tuneyard")), None)
+    origin = json.loads(installed.read_text("direct_url.json") or "{}") if installed else {}
+    if not installed:
+        wanted = [f".[{extra}]"]
+    elif not origin:
+        wanted = [f"tuneyard[{extra}]=={installed.version}"]
+    elif repository := origin.get("vcs_info"):
+        wanted = [f"tuneyard[{extra}] @ {repository['vcs']}+{origin['url']}@{repository['commit_id']}"]
+    elif origin.get("dir_info", {}).get("editable"):
+        wanted = ["-e", f"{unquote(urlsplit(origin['url']).path)}[{extra}]"]
+    else:
+        wanted = [f"tuneyard[{extra}] @ {origin['url']}"]
+    if importlib.util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])

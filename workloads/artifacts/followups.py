@@ -54,6 +54,10 @@ def default_result(store: Store, job: Placement, user: str) -> ResultFolder:
         InputError: If there is no result yet, or on a cluster if the latest is another user's, from another queue.
     """
     result = aliases.resolve(store, LATEST)
+    if not result.full_weights and (model := aliases.Alias(store, LATEST, full_weights=True).result()):
+        log.info(
+            "Taking the latest adapter, %s. For the latest whole model, give its name: %s", result.name, model.name
+        )
     try:
         made_by, manifest = RunFolder(store, result.name).frozen_job(), result.manifest()
     except DamagedError:  # verification reports that

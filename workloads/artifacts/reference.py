@@ -80,8 +80,14 @@ class ResultReference:
         if found.manifest is None and reference in names and store.read(f"runs/{reference}/job.json"):
             raise InputError(f"{reference} has no verified result. `status {reference}` says why.")
         if found.manifest is None and not {ADAPTER_CONFIG, ADAPTER_WEIGHTS} <= own.list().keys():
+            if own.on_disk and not Path(own.url).is_dir():
+                raise InputError(
+                    f"there is no result or folder {reference}. `list` shows the jobs. From the hub, download an "
+                    f"adapter first, or fine-tune a model: submit --model {reference}"
+                )
             raise InputError(
-                f"{own.url} is neither a result nor a PEFT adapter in safetensors. A model goes in --model."
+                f"{own.url} is neither a result nor a PEFT adapter in safetensors. "
+                f"If it is a model, fine-tune it first: submit --model {reference}"
             )
         return found
 

@@ -139,6 +139,7 @@ def test_chat_talks_to_a_whole_model_as_it_was_trained(trained, tmp_path):
         (["agrees", "merged"], "merged is a whole model"),
         (["agree"], 'did you mean "agrees"'),
         (["@nowhere"], "no alias"),
+        (["Qwen/Qwen3-8B"], "submit --model Qwen/Qwen3-8B"),
         (["agrees", "--detach"], "Leave --detach out"),
         (["--name", "denies"], "serve denies"),
         (["agrees", "--idle-minutes", "nan"], "idle_minutes"),

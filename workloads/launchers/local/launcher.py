@@ -103,7 +103,9 @@ class LocalLauncher:
         """Raises InputError if this machine lacks the task's libraries or GPUs. Returns no warnings."""
         placement = task.placement
         if any(requirement.startswith("torch==") for requirement in task.requirements):
-            require_extra("train", "torch", "peft")
+            require_extra(
+                "train", "torch", "peft", otherwise="To use a platform instead, run `connect` in this folder."
+            )
         if placement.workers > 1:
             require_extra("train", "ray")
         gpus = len(self._gpus(placement))
