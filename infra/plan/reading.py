@@ -1,5 +1,6 @@
 """Reads a platform file, and the files that it names. No other module of `infra.plan` reads from disk."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,11 @@ def load_plan(path: Path) -> Plan:
     Raises:
         InputError: With every fault in the file.
     """
+    if not os.path.lexists(path):
+        raise InputError(
+            f"cannot read {path}: there is no such file. Name a platform's file, or write one: docs/platform.md has an "
+            "example, and the repository's platform.yaml is another."
+        )
     document, folder = read_yaml(path), path.resolve().parent
     messages: list[str] = []
     invalid: set[Location] = set()

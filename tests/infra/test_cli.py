@@ -69,6 +69,11 @@ def test_each_verb_reaches_its_own_command_line(tmp_path, capsys, monkeypatch):
     assert "error" in json.loads(capsys.readouterr().out)
 
 
+def test_unknown_verb_leads_to_submit_and_the_help(capsys):
+    assert command.main(["finetune-it"]) == 2
+    assert "`submit` fine-tunes, and `--help` lists" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("typed", "meant"), [("taerdown", "teardown"), ("sumbit", "submit")])
 def test_misspelt_verb_gets_a_suggestion_from_either_command_line(capsys, typed, meant):
     assert command.main([typed]) == 2

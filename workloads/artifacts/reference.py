@@ -71,9 +71,8 @@ class ResultReference:
         elif "/" in reference or Path(reference).is_dir():
             url = reference
         else:
-            hint = (
-                did_you_mean(reference, names) or ". `list` shows the jobs, and only one that has ended has a result."
-            )
+            hint = did_you_mean(reference, [*names, *aliases.references(store)])
+            hint = hint or ". `list` shows the jobs, and only one that has ended has a result."
             raise InputError(f'there is no result "{reference}" in {store.url}{hint}')
         own = open_store(url, store.environ)
         found = cls(own, integrity.read_manifest(own))

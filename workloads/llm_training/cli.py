@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cyclopts import CycloptsError, UnknownOptionError
+from cyclopts import CycloptsError, UnknownCommandError, UnknownOptionError
 
 from workloads.config.job import ELSEWHERE
 from workloads.errors import InputError, TuneyardError
@@ -69,6 +69,8 @@ def _described(error: CycloptsError) -> str:
         meant = "--" + ELSEWHERE.get(typed.lstrip("-").replace("-", "_"), "").replace("_", "-")
         if any(meant in argument.names for argument in error.argument_collection):
             return f"Unknown option: {typed}. Did you mean {meant}?"
+    if isinstance(error, UnknownCommandError):  # the parser's own list is cut short, and lacks the platform's verbs
+        return f"{str(error).partition(' Available commands')[0]} `submit` fine-tunes, and `--help` lists the verbs."
     return str(error)
 
 
