@@ -152,6 +152,11 @@ def test_mistake_is_refused_before_an_engine_starts(trained, arguments, words, c
     assert words in capsys.readouterr().err
 
 
+def test_message_in_the_place_of_a_result_is_sent_to_standard_input(capsys):
+    assert main(["chat", "Say 1."]) == 2
+    assert "echo 'Say 1.' | tuneyard chat" in capsys.readouterr().err
+
+
 def test_adapter_that_vllm_cannot_load_is_sent_to_merge(trained, tmp_path):
     write_adapter(tmp_path, trained.base, use_dora=True)
     with pytest.raises(InputError, match="Run `merge`"):

@@ -6,13 +6,14 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from workloads.errors import InputError
 from workloads.llm_training import display
-from workloads.llm_training.app import DryRun, Json, app, client_at
+from workloads.llm_training.app import PROGRAM, DryRun, Json, app, client_at
 from workloads.llm_training.flags import ChatFlags, ServeFlags
 from workloads.llm_training.terminal import printable
 from workloads.serving.settings import DEFAULT_IDLE_MINUTES, DEFAULT_PORT, KEY_VARIABLE
@@ -101,6 +102,8 @@ def chat(
     flags: ChatFlags = None,
 ) -> None:
     """Talk to a result. Each line of standard input is a message, and an empty line starts a new conversation."""
+    if result and " " in result and "/" not in result and not Path(result).exists():
+        raise InputError(f"a message goes to standard input: echo {shlex.quote(result)} | {PROGRAM} chat")
     if not 0 <= temperature <= 2:
         raise InputError("--temperature must be from 0 to 2.")
     if max_new_tokens is not None and max_new_tokens < 1:
