@@ -86,7 +86,7 @@ class EarlierRuns:
             self._copy_run(name, job)
         if due:
             self._copy_aliases()
-            self._notes.insert(0, f"{len(due)} earlier runs of {self.queue} were copied to {self.own.url}")
+            self._notes.insert(0, f"The earlier runs of {self.queue} were copied to {self.own.url}: {len(due)} in all")
         copied = receipt.runs | {name: job.submitted if job else None for name, job in due.items()}
         self.own.write(RECEIPT, receipt.model_copy(update={"seen": newest, "runs": copied}).encode())
         return list(dict.fromkeys(self._notes))
@@ -184,6 +184,8 @@ class EarlierRuns:
         except ValueError:  # it is as damaged in the copy
             document = None
         moved = self._moved(document, name)
+        if key == RunFolder(self.own, name).key(JOB_FILE) and isinstance(moved, dict) and not moved.get("id"):
+            moved |= {"queue": self.queue}  # for `list`, since the first release has it only among the settings
         self.own.write(key, content if moved == document else json.dumps(moved, indent=2).encode() + b"\n")
 
     def _moved(self, value: Any, name: str) -> Any:

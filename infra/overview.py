@@ -95,16 +95,19 @@ def render(plan: Plan) -> Iterator[RenderableType]:
         yield _table(list(columns.values()), [[_cell(team[key]) for key in columns] for team in facts["teams"]])
     charts = [f"{chart['name']} {chart['version'] or '(local)'}" for chart in facts["charts"]]
     yield Text(f"Installs: {', '.join(charts) or 'no operator'}. Uploads: {', '.join(facts['datasets']) or 'nothing'}.")
-    idle, full = (
-        "unknown" if cost is None else f"${cost:,.2f}" for cost in map(facts["cost_per_hour"].get, ["idle", "full"])
-    )
+    idle, full = map(facts["cost_per_hour"].get, ["idle", "full"])
     if any(pool["price"] for pool in facts["pools"]):
         spot = (
             " Spot nodes are counted at the on-demand price, which is their maximum. A pool's price changes that."
             if any(pool.spot and not pool.price for pool in plan.platform.pools)
             else ""
         )
-        yield Text(f"An hour costs {idle} idle, and {full} at full load.{spot}")
+        if full is None:
+            unpriced = ", ".join(pool["name"] for pool in facts["pools"] if pool["price"] is None)
+            known = "" if idle is None else f"An hour costs ${idle:,.2f} idle. "
+            yield Text(f"{known}For the cost of an hour at full load, give a price to: {unpriced}.")
+        else:
+            yield Text(f"An hour costs ${idle:,.2f} idle, and ${full:,.2f} at full load.{spot}")
     yield from map(Text, facts["notes"])
 
 

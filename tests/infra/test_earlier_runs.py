@@ -211,6 +211,7 @@ def member(tmp_path, monkeypatch):
 
 def test_member_lists_and_verifies_a_result_of_the_first_release(member):
     assert {status.name for status in member.statuses()} == {"finished", "interrupted"}
+    assert {status.name for status in member.statuses(queue="search")} == {"finished", "interrupted"}
     assert (member.latest(), member.run("finished").status().state) == ("finished", "succeeded")
     assert member.verify().adapter == "pvc://search/lora/finished"
 

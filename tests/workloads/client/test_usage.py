@@ -13,6 +13,7 @@ from workloads.artifacts.usage import Booking, Holder, Share, UsageFolder
 from workloads.client import Client
 from workloads.client import usage as report
 from workloads.client.usage import IdleTime, UsageRow, idle_time, summed
+from workloads.config import record
 from workloads.llm_training.cli import main
 from workloads.storage.store import open_store
 
@@ -101,6 +102,19 @@ def test_an_outage_is_noted_for_its_namespace_and_only_in_a_report_that_it_touch
         "The controller has recorded nothing of namespace ray-search since 2026-03-01 00:00 UTC."
     ]
     assert list(report._outages(readable, date(2026, 2, 28))) == []
+
+
+@pytest.mark.parametrize("own", [0, 1], ids=["an administrator", "a member of both"])
+def test_nobody_has_to_choose_among_their_teams(tmp_path, monkeypatch, capsys, own):
+    monkeypatch.chdir(tmp_path)
+    shared = record.Record(name="lab", context="lab", store="s3://shared/", queues=[])
+    teams = [{"namespace": f"ray-{name}", "queues": [name], "shared_namespace": "ray"} for name in ("search", "vision")]
+    first, *others = [shared, *(shared.model_copy(update=team) for team in teams)][own:]
+    record.save(first.model_copy(update={"others": others}))
+    readable = report._Readable({}, budgets={"search": 1, "vision": 2})
+    monkeypatch.setattr(report, "_as_administrator", lambda *_: readable)
+    assert main(["usage", "--json"]) == 0
+    assert [row["team"] for row in json.loads(capsys.readouterr().out)["rows"]] == ["search", "vision"]
 
 
 def test_a_booking_that_turns_out_shorter_leaves_the_next_day(tmp_path):

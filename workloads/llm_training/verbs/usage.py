@@ -10,7 +10,7 @@ from rich.console import Console
 
 from workloads.errors import InputError
 from workloads.llm_training import display
-from workloads.llm_training.app import Json, app, client_at
+from workloads.llm_training.app import Json, app
 from workloads.llm_training.terminal import printable
 
 if TYPE_CHECKING:
@@ -34,9 +34,14 @@ def usage(
     json: Json = False,
 ) -> None:
     """Report GPU hours and dollars by team, user or job, with idle node time apart."""
+    from workloads.client import Client
+    from workloads.config import record
+
     if csv and json:
         raise InputError("--csv and --json both print to standard output. Choose one.")
-    found = client_at(None).usage(since=since, until=until, by=by, store=store)
+    # The report covers all of the caller's teams, so they need not choose one.
+    anywhere = {"namespace": platform.namespace} if (platform := record.load()) else {}
+    found = Client({"name": None, **anywhere}).usage(since=since, until=until, by=by, store=store)
     out = display.console(as_json=csv or json)
     if json:
         display.print_json(found.to_json())
