@@ -8,7 +8,7 @@ from pathlib import Path
 from workloads.config import record
 from workloads.config.placement import Placement
 from workloads.config.record import Record
-from workloads.launchers.kubernetes.api import Api
+from workloads.launchers.kubernetes.api import Api, NoClusterError
 from workloads.launchers.kubernetes.launcher import ClusterLauncher
 from workloads.launchers.local.launcher import LocalLauncher
 from workloads.launchers.task import Launcher
@@ -63,8 +63,13 @@ class Destination:
 
     @property
     def cluster(self) -> str:
-        """The cluster and the namespace, in words. Empty for this machine."""
-        return self.launcher.where if self.on_cluster else ""
+        """The cluster and the namespace, in words that no other cluster shares. Empty for this machine."""
+        if not self.on_cluster:
+            return ""
+        try:
+            return f"{self.launcher.where} (cluster {self.api.cluster_id})"
+        except NoClusterError:  # `check` needs none
+            return self.launcher.where
 
     @cached_property
     def user(self) -> str:

@@ -1,6 +1,7 @@
 """The Kubernetes API as plain dictionaries, with a timeout on every request and one policy for retries."""
 
 import functools
+import hashlib
 import itertools
 import json
 import os
@@ -131,6 +132,13 @@ class Api:
     def settings(self) -> Any:
         """The Kubernetes client's configuration, for a connection that is no plain request."""
         return self._connection.settings
+
+    @functools.cached_property
+    def cluster_id(self) -> str:
+        """Tells clusters of one name apart, by their certificate authority or else their address."""
+        authority = self.settings.ssl_ca_cert
+        own = b"".join(Path(authority).read_bytes().split()) if authority else self.settings.host.encode()
+        return hashlib.sha256(own).hexdigest()[:8]
 
     def login(self) -> dict[str, str]:
         """Returns the headers that authenticate a request. Call it for each one, since a token can expire."""

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 
@@ -5,6 +6,8 @@ import pytest
 
 from tests.proxy import serving
 from tests.servers import free_port
+from workloads.client.destination import Destination
+from workloads.config.placement import Placement
 from workloads.errors import InputError, UnavailableError
 from workloads.launchers.kubernetes.api import Api, RefusedError
 
@@ -117,3 +120,15 @@ def test_a_create_whose_answer_was_lost_counts_only_if_the_object_is_its_own(hol
         else:
             with pytest.raises(RefusedError):
                 api.create(configmap("mine"))
+
+
+def test_clusters_of_one_name_are_told_apart_and_one_cluster_at_two_addresses_is_not(tmp_path):
+    def cluster(server, authority):
+        config = json.loads(config_of("default", server, token="t"))
+        config["clusters"][0]["cluster"]["certificate-authority-data"] = base64.b64encode(authority).decode()
+        (tmp_path / "config").write_text(json.dumps(config))
+        placement = Placement(target="rayjob", store="s3://shared/")
+        return Destination(placement, tmp_path, None, {"KUBECONFIG": str(tmp_path / "config")}).cluster
+
+    ours = cluster("https://127.0.0.1:1", b"ours")
+    assert ours == cluster("https://localhost:2", b"ours\n") != cluster("https://127.0.0.1:1", b"theirs")
