@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from transformers import Trainer
 
 from tests.workloads.trainer.runs import Run, assert_close, fixed_answers, in_workers
 from tests.workloads.trainer.test_backends import plant_wrong_position
@@ -93,7 +92,8 @@ def test_a_checkpoint_that_trl_alone_wrote_resumes_in_the_fast_computation(start
 @pytest.mark.parametrize("settings", [{"precision": "bf16"}, {"precision": "fp16"}, {"quantize": "4bit"}], ids=str)
 def test_an_adapter_in_fp32_trains_on_a_model_with_fewer_bits(model_of, tmp_path, settings):
     run = Run(tmp_path).train(model_of("qwen2"), method="dpo", **RECIPE | settings | {"count": 4})
-    assert run.notes[0].endswith("the fast computation"), run.notes
+    # No check covers the loss scale that TRL keeps on a GPU in fp16.
+    assert run.notes[0].endswith("TRL" if settings == {"precision": "fp16"} else "the fast computation"), run.notes
     assert run.steps[0].loss == pytest.approx(0.6931, abs=1e-4) and run.steps[-1].loss < 0.6
     assert {tensor.dtype for tensor in run.adapter.values()} == {torch.float32}
 
@@ -102,20 +102,6 @@ def test_an_adapter_that_goes_on_over_4_bits_starts_from_its_exact_values(starte
     settings = {"method": "dpo", "precision": "bf16", "quantize": "4bit", "max_steps": 1, "learning_rate": 1e-9}
     run = Run(tmp_path).train(**RECIPE | started | settings)
     assert_close(run.adapter, load_file(started["start"] / "adapter_model.safetensors"), 1e-5)
-
-
-def test_a_gpus_loss_scale_in_fp16_is_applied_and_undone(model_of, tmp_path, monkeypatch):
-    settings = RECIPE | {"method": "dpo", "precision": "fp16", "max_steps": 2}
-    unscaled = Run(tmp_path / "unscaled").train(model_of(), **settings)
-    create = Trainer.create_accelerator_and_postprocess
-
-    def with_scaler(trainer):  # accelerate gives a CPU none
-        create(trainer)
-        trainer.accelerator.scaler, trainer.accelerator.native_amp = torch.amp.GradScaler("cpu", 1024), True
-
-    monkeypatch.setattr(Trainer, "create_accelerator_and_postprocess", with_scaler)
-    scaled = Run(tmp_path / "scaled").train(model_of(), **settings)
-    assert scaled.report["norms"] == pytest.approx(unscaled.report["norms"], rel=0.05)
 
 
 def test_after_a_failed_check_trl_takes_the_steps(started, tmp_path, monkeypatch):

@@ -39,7 +39,7 @@ class _FastTrainer(_Trainer, FastSteps):
         self._fast, self._start = fast, {p: p.detach().clone() for p in model.parameters() if p.requires_grad}
         super().__init__(model, **arguments)
 
-    def take_gradient(self, batches: tuple[Batch, ...], scale: float) -> Tensor:
+    def take_gradient(self, batches: tuple[Batch, ...]) -> Tensor:
         pairs = [pair for batch in batches for pair in _pairs(batch)]
         # TRL takes the mean of its micro-batches' means, and an epoch's last one may be short.
         sizes = [len(batch["input_ids"]) // 2 for batch in batches]
@@ -53,7 +53,7 @@ class _FastTrainer(_Trainer, FastSteps):
         tokens = sum(batch["attention_mask"].sum() for batch in batches)
         self._total_train_tokens += int(self.accelerator.reduce(tokens, "sum"))
         self._metrics["train"]["num_tokens"] = [self._total_train_tokens]
-        return self._fast.take([row for pair in pairs for row in pair], split, scale)
+        return self._fast.take([row for pair in pairs for row in pair], split)
 
     def _loss(self, reference: Tensor, shares: Tensor, losses: Tensor) -> Tensor:
         chosen_gain, rejected_gain = (reference - losses).view(-1, 2).unbind(1)

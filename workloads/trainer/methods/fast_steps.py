@@ -52,19 +52,22 @@ class FastGradient:
         self._budget = memory.budget(model, group.device, all_logits=False)
 
     @staticmethod
-    def suits(model: PreTrainedModel) -> bool:
-        """Returns whether the adapter is plain LoRA, and TRL adds no loss that balances the experts of `model`."""
-        return adapter.is_plain_lora(model) and not getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
+    def suits(model: PreTrainedModel, precision: str) -> bool:
+        """Returns whether the check covers all of TRL's step for `model` in `precision`.
 
-    def passes_check(self, longest: Example, other: Example, loss_scale: float) -> bool:
+        It covers plain LoRA, and neither a loss that balances experts nor the loss scale that TRL keeps in fp16.
+        """
+        balances_experts = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
+        return precision != "fp16" and adapter.is_plain_lora(model) and not balances_experts
+
+    def passes_check(self, longest: Example, other: Example) -> bool:
         """Returns whether every worker's gradient agrees with the plain one. Every worker must call this.
 
         Args:
             longest: The run's longest row.
             other: Any row.
-            loss_scale: The factor by which training scales the loss.
         """
-        selector = BackendSelector(self._model, self._weights, self._group, loss_scale, self._note)
+        selector = BackendSelector(self._model, self._weights, self._group, 1, self._note)
         return selector.agrees_by_row(self.computation, longest, other)
 
     @property
@@ -72,22 +75,19 @@ class FastGradient:
         """The fast computation, for validation."""
         return Backend("the fast computation", self.computation, self._budget)
 
-    def take(
-        self, rows: Rows, split: Callable[[int], Iterator[MicroBatch]], scale: float, temperature: float = 1
-    ) -> Tensor:
+    def take(self, rows: Rows, split: Callable[[int], Iterator[MicroBatch]], temperature: float = 1) -> Tensor:
         """Sets the `grad` of each trained parameter. Every worker must call this.
 
         Args:
             rows: This worker's rows of the step.
             split: Yields those rows in micro-batches of at most so many tokens.
-            scale: The factor by which training scales the loss.
             temperature: Divides the logits.
 
         Returns:
             The step's loss. It and the gradient are means over the workers.
         """
         self._model.eval()  # no dropout, and no gradient checkpointing but ours
-        while (loss := self._accumulate(rows, split, scale / self._group.size, temperature)) is None:
+        while (loss := self._accumulate(rows, split, temperature)) is None:
             devices.release(self._group.device)
             self._note(f"Out of memory: going on with at most {self._budget.fits:,} tokens at a time.")
         self._model.train()
@@ -97,11 +97,11 @@ class FastGradient:
         return torch.tensor(total / self._group.size, device=self._group.device)
 
     def _accumulate(
-        self, rows: Rows, split: Callable[[int], Iterator[MicroBatch]], scale: float, temperature: float
+        self, rows: Rows, split: Callable[[int], Iterator[MicroBatch]], temperature: float
     ) -> Tensor | None:
         """Returns this worker's loss. If memory runs out, it lowers the budget and returns None."""
         self._weights.clear()
-        loss, factor = (torch.full((), float(value), device=self._group.device) for value in (0, scale))
+        loss, factor = (torch.full((), float(value), device=self._group.device) for value in (0, 1 / self._group.size))
         for batch, objective in split(self._budget.tokens(common_prefix(rows))):
             tokens = packing.shape_of(packing.group_by_prefix(batch)).tokens
             outgrown = tokens > self._budget.fits
@@ -121,8 +121,8 @@ class FastSteps(Trainer):
 
     _collected: tuple[Batch, ...] = ()
 
-    def take_gradient(self, batches: tuple[Batch, ...], scale: float) -> Tensor:
-        """Sets the gradient to `scale` times that of the loss of a step's `batches`, and returns that loss."""
+    def take_gradient(self, batches: tuple[Batch, ...]) -> Tensor:
+        """Sets the gradient to that of the loss of a step's `batches`, and returns that loss."""
         raise NotImplementedError
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> Tensor:  # type: ignore[override]
@@ -132,7 +132,4 @@ class FastSteps(Trainer):
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         batches, self._collected = self._collected, ()
-        scaler = self.accelerator.scaler  # in fp16
-        return self.take_gradient(
-            batches, scaler.scale(torch.ones((), device=self.args.device)).item() if scaler else 1
-        )
+        return self.take_gradient(batches)

@@ -79,7 +79,7 @@ class _FastTrainer(_Trainer, FastSteps):
         self._fast = fast
         super().__init__(*others, **arguments)
 
-    def take_gradient(self, batches: tuple[Batch, ...], scale: float) -> Tensor:
+    def take_gradient(self, batches: tuple[Batch, ...]) -> Tensor:
         """Each answer is trained on once, by the weights that sampled it, so TRL's clipping never acts."""
         # An answer that scores at its group's mean adds nothing, and is left out.
         answers = [(row, advantage) for batch in batches for row, advantage in _answers(batch) if advantage]
@@ -91,7 +91,7 @@ class _FastTrainer(_Trainer, FastSteps):
                 shares = [advantages[id(row)] / labels_per_worker for row in some]
                 yield MicroBatch(some, partial(_loss, shares, [count_labels([row]) for row in some]))
 
-        return self._fast.take(rows, split, scale, self.temperature)
+        return self._fast.take(rows, split, self.temperature)
 
 
 def _loss(shares: list[float], labels: list[int], losses: Tensor) -> Tensor:

@@ -184,7 +184,7 @@ def train(
 def _checked_fast(
     work: Assignment, model: PreTrainedModel, longest: Example, precision: str, group: ProcessGroup
 ) -> FastGradient | None:
-    if work.job.computation == "plain" or not FastGradient.suits(model):
+    if work.job.computation == "plain" or not FastGradient.suits(model, precision):
         return None
     validation = work.data.validation
     labelled = (row for row in chain(validation.examples, validation.rejected) if row.trained.any())
@@ -194,7 +194,7 @@ def _checked_fast(
         [Example(longest.ids[:positions], longest.trained[:positions]), *labelled], key=lambda row: len(row.ids)
     )
     fast = FastGradient(model, group, group.notes(work.reporter))
-    return fast if fast.passes_check(rows[-1], rows[0], loop.first_loss_scale(precision)) else None
+    return fast if fast.passes_check(rows[-1], rows[0]) else None
 
 
 def _adapter_config_as_it_is() -> AbstractContextManager[None]:
