@@ -46,8 +46,7 @@ def with_new_tokens(job: "Job", model: Path, folder: Path, *, continues_adapter:
     extended = Tokenizer.from_str(original.to_str())
     # Like Qwen's <think>, they lack the tokenizer's "special" mark, for which a server would drop them from answers.
     extended.add_tokens([AddedToken(token, special=False, normalized=False) for token in tokens])
-    ids = extended.get_vocab()
-    pieces = {ids[token]: original.encode(token, add_special_tokens=False).ids for token in tokens}
+    pieces = _spellings(tokens, original, extended)
     config = json.loads((model / TOKENIZER_CONFIG).read_bytes()) if (model / TOKENIZER_CONFIG).exists() else {}
     config["added_tokens_decoder"] = added_tokens_decoder(json.loads(extended.to_str())["added_tokens"])
     files = {
@@ -65,6 +64,18 @@ def with_new_tokens(job: "Job", model: Path, folder: Path, *, continues_adapter:
     return folder
 
 
+def mark_as_new(tokens: Collection[str], base: Path, folder: Path) -> None:
+    """Lists a result's new tokens as `with_new_tokens` does, so that its base model starts them as training did.
+
+    Args:
+        tokens: The `special_tokens` of the result's job.
+        base: The base model's folder.
+        folder: That model with the result's tokenizer, from `with_tokenizer_of`.
+    """
+    if tokens and (pieces := _spellings(tokens, tokenizer.load(base).tokenizer, tokenizer.load(folder).tokenizer)):
+        (folder / NEW_TOKENS_FILE).write_text(json.dumps(pieces), "utf-8")
+
+
 def require_all_used(unused: Collection[str]) -> None:
     """Raises InputError if there are `unused` new tokens, which no training row has."""
     if unused:
@@ -72,6 +83,13 @@ def require_all_used(unused: Collection[str]) -> None:
             f"special_tokens: no training row has {_quoted(unused)}, so there is nothing to learn from. "
             "List each token as its own item, spelt exactly as in the rows, or leave it out."
         )
+
+
+def _spellings(tokens: Collection[str], original: Tokenizer, extended: Tokenizer) -> dict[int, list[int]]:
+    """Returns the id of each of `tokens` that `extended` alone has, with the ids that spell it in `original`."""
+    added = {token.content: number for number, token in extended.get_added_tokens_decoder().items()}
+    new = [token for token in tokens if token in added and original.token_to_id(token) is None]
+    return {added[token]: original.encode(token, add_special_tokens=False).ids for token in new}
 
 
 def _quoted(tokens: Collection[str]) -> str:

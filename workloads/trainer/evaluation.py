@@ -11,7 +11,7 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from workloads.data.example import ValidationSet
 from workloads.errors import InputError, JobError
-from workloads.trainer import adapter, stopping
+from workloads.trainer import adapter, new_tokens, stopping
 from workloads.trainer import device as devices
 from workloads.trainer import model as models
 from workloads.trainer.backends import plain_backend
@@ -109,6 +109,7 @@ def compare(
 
     devices.release(group.device)
     model = load(job, base, None, precision, group.device)
+    new_tokens.add(model, base)
     if not (job.traits.full_weights or adapter.trains_whole_head(result)):  # those learn the template's own end token
         validation = _with_the_trained_end_token(validation, model, tokenizer)
     make_room(model, len(tokenizer) - 1)
