@@ -91,6 +91,10 @@ def verify_stored(
         if manifest is None:
             return _verify_foreign(store, prefix, folder, model, deep)
         verified = read_back(store, prefix, manifest, folder, model)
+        if not model and _may_be_text_only(manifest):
+            recorded = {"base_model_name_or_path": manifest.base.model, "revision": manifest.base.revision}
+            config, found = _read(verified.adapter, folder)
+            _check_against_checkpoint(verified.adapter, {**config, **recorded}, found, None, store.environ)
         if not deep:
             return verified
         from workloads.artifacts.verify import deep as last_step
@@ -182,6 +186,12 @@ def adapter_config(store: Store) -> tensors.Config:
         return tensors.parse_config(content)
     except tensors.UnreadableError as error:
         raise InputError(f"{store.url}: {error}") from None
+
+
+def _may_be_text_only(manifest: Manifest) -> bool:
+    """Release 0.1, which wrote no `serving`, loaded Qwen3.5 without its vision tower and recorded the layers so."""
+    is_old_adapter = "serving" not in manifest.model_fields_set and not manifest.full_weights
+    return is_old_adapter and "model.layers.0.linear_attn.in_proj_qkv" in manifest.base.layers
 
 
 def _verify_foreign(store: Store, prefix: str, folder: Path, model: str | None, deep: bool) -> Verified:

@@ -22,6 +22,9 @@ from tests.workloads.adapters import (
     write_multimodal,
 )
 from tests.workloads.data.rows import save
+from workloads.artifacts.documents import now
+from workloads.artifacts.reference import ResultReference
+from workloads.artifacts.results import BaseModelRecord, Manifest, ResultFolder
 from workloads.artifacts.verify import verify_stored
 from workloads.client import Client, checks
 from workloads.config.job import Job
@@ -220,6 +223,21 @@ def test_a_text_only_adapter_fails_verification_until_it_is_renamed(tiny_model, 
     model = models.load(base, torch.float32, "none", models.on(CPU))
     adapter.save(adapter.attach(model, folder, trainable=True), tmp_path / "ours")
     assert verify(tmp_path / "ours", deep=True).tensors == len(load_file(folder / "adapter_model.safetensors"))
+
+
+def test_the_first_releases_text_only_adapter_fails_verification_and_can_still_be_fetched(tiny_model, tmp_path):
+    base, folder = write_multimodal(tmp_path / "base", tiny_model, "qwen3_5"), tmp_path / "old"
+    write_adapter(folder, base, target_modules="all-linear")
+    layers = models.linear_layers(AutoModelForCausalLM.from_pretrained(base))
+    store, record = open_store(str(tmp_path / "store")), BaseModelRecord(model=str(base), revision=None, layers=layers)
+    result = ResultFolder(store, "old")
+    manifest = Manifest(
+        name="old", submitted=now(), base=record, settings={}, libraries={}, files=result.upload(folder)
+    )
+    store.write("lora/old/manifest.json", manifest.model_dump_json(exclude={"serving"}).encode())
+    with pytest.raises(JobError, match="vLLM would ignore"):
+        verify_stored(store, result.prefix)
+    assert (ResultReference.find(store, "old").fetch(tmp_path / "to merge") / "adapter_model.safetensors").exists()
 
 
 def test_an_adapter_with_the_checkpoints_older_names_verifies(tiny_model, tmp_path):
