@@ -52,8 +52,10 @@ class EndpointCheck:
         return where | self.comparison.to_json()
 
     def __str__(self) -> str:
-        if self.passed:
+        if self.comparison.is_conclusive:
             return f'Verified: {self.endpoint} serves {self.result} as "{self.served_as}". {self.comparison}'
+        if self.passed:
+            return f'Not conclusive: {self.endpoint} may serve {self.result} as "{self.served_as}". {self.comparison}'
         return f'{self.endpoint} does not serve {self.result} as "{self.served_as}". {self.comparison} {self.advice}'
 
 

@@ -78,9 +78,15 @@ class Comparison:
         """Whether the server is clearly nearer to the result than to its base model."""
         return self.gap < _CLEARLY_SMALLER * self.base_gap
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether it has passed where neither the base model nor another adapter of the same task would."""
+        return self.passed and self.rules_out_base and self.limit < LIMITS["quantized"]
+
     def to_json(self) -> dict[str, Any]:
-        """Returns the fields and the two properties."""
-        return {"passed": self.passed, "rules_out_base": self.rules_out_base} | vars(self)
+        """Returns the fields and the properties."""
+        verdicts = {"passed": self.passed, "conclusive": self.is_conclusive, "rules_out_base": self.rules_out_base}
+        return verdicts | vars(self)
 
     def __str__(self) -> str:
         figures = (

@@ -58,6 +58,13 @@ def test_the_right_adapter_passes_the_finest_limit(verify, server_of, name):
     assert found["gap"] < 1e-3 and found["positions"] > 1
 
 
+@pytest.mark.parametrize(("precision", "verdict"), [("fp32", "Verified: "), ("quantized", "Not conclusive: ")])
+def test_a_pass_that_another_adapter_could_earn_is_not_called_verified(verify, server_of, precision, verdict):
+    with server_of("tuned").running() as url:
+        status, found, said = verify("tuned", "--endpoint", url, "--precision", precision)
+    assert (status, found["conclusive"], verdict in said) == (0, precision == "fp32", True)
+
+
 @pytest.mark.parametrize(("served", "cause"), [(None, Cause.BASE_MODEL), ("other", Cause.OTHER_WEIGHTS)])
 def test_other_weights_fail_with_their_cause(verify, server_of, served, cause):
     with server_of(served).running() as url:

@@ -31,9 +31,12 @@ def export(
     console = display.console(as_json=json)
     console.print(f"Exported {exported.result} to {out}: {', '.join(exported.files)}")
     if exported.comparison:
-        console.print(f"Verified in {exported.checked_in}. {exported.comparison}")
+        verdict = "Verified" if exported.comparison.is_conclusive else "Not conclusive"
+        console.print(f"{verdict} in {exported.checked_in}. {exported.comparison}")
     else:
         console.print(f"No engine has run it, because {exported.not_checked}.")
     console.print(f"Use it with: cd {shlex.quote(str(out))} && {exported.command}")
+    if format == "ollama":
+        console.print('On its routes under /v1 Ollama ignores the Modelfile\'s temperature: send "temperature": 0.')
     if json:
         display.print_json({"folder": str(out.expanduser().absolute())} | exported.to_json())

@@ -49,7 +49,10 @@ def _lead(attempt: Attempt[CommandSpec]) -> None:
             unmeasured = Verdict(True, "it is the adapter of a command, which has no figures to compare")
             journal.decide(Alias(run.store, LATEST).offer(result, attempt.frozen.owner, lambda present: unmeasured))
             details["adapter"] = result.url
-            verdict += ", and its adapter is verified and published"
+            verdict += (
+                ", and its adapter is published. Its files and tensors are verified, but nothing has loaded it: "
+                f"`verify {run.name} --deep` does"
+            )
         if spec.output and run.store.list(run.key(OUTPUT)):
             details["output"] = run.store.url_of(run.key(OUTPUT))
             verdict += f"; its output is in {details['output']}"

@@ -85,6 +85,7 @@ def test_an_adapter_is_published_only_if_it_verifies_and_is_kept_either_way(home
 
     if value == 1:
         assert (status.state, client.latest(), client.verify().files) == ("succeeded", "theirs", 3), status.verdict
+        assert "nothing has loaded it: `verify theirs --deep`" in status.verdict
     else:
         assert (status.state, client.latest()) == ("failed", None)
         assert Path(status.verdict.rpartition("kept at ")[2], "adapter_model.safetensors").exists()
