@@ -52,7 +52,9 @@ _NO_GRPC = [{"name": f"WEED_GRPC_{part}", "value": "/dev/null"} for part in ("CA
 _OWN_FOLDER = (
     f"cd /data; if [ ! -e {MARKER} ] && ls -A | grep -qvx lost+found; then "
     "echo 'the folder holds files that are not the store: change cluster.store_folder'; exit 1; fi; "
-    f"touch {MARKER} && chown {_USER}:{_USER} . && chmod 700 ."
+    f"touch {MARKER} && chown {_USER}:{_USER} . && chmod 700 . || exit; "
+    # SeaweedFS answers before its data and its index are on the disk, and no flag changes that. New files inherit this.
+    "chattr -R +S . || echo 'this file system has no synchronous folders: a power cut can lose the last writes'"
 )
 _FOLDER = f"http://{INSIDE}:8888/buckets/$bucket/"
 _MAKE_BUCKETS = (

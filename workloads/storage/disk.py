@@ -1,12 +1,30 @@
-"""Reports a full disk as the place that is full."""
+"""Makes a write outlast a power cut, and reports a full disk as the place that is full."""
 
 import contextlib
+import errno
+import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from workloads.errors import JobError, Reason, TuneyardError
+
+
+def flush(root: Path, name: str) -> None:
+    """Waits until the file `name` under `root` is on the disk, with the folders that lead to it from there."""
+    for part in (Path(name), *Path(name).parents):
+        try:
+            descriptor = os.open(root / part, os.O_RDONLY)
+        except (FileNotFoundError, PermissionError):  # it has been deleted since, or may be written but not listed
+            continue
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):  # some network file systems have no fsync
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def is_full(error: BaseException) -> bool:

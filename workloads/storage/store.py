@@ -114,6 +114,7 @@ class Store:
             size = content.stat().st_size if isinstance(content, Path) else len(content)
             part = max(SMALLEST_PART, math.ceil(size / MOST_PARTS))
             objects.put(self._path(key), content, chunk_size=part, max_concurrency=next(first, PARTS_AFTER_A_FAILURE))
+            self._flush(key)
 
         self._call("write to", put)
 
@@ -125,6 +126,7 @@ class Store:
                 objects.put(self._path(key), content, mode="create")
             except _CONFLICTS:
                 return False
+            self._flush(key)
             return True
 
         return self._call("write to", put) or self.read(key) == content  # a retry may have met its own first attempt
@@ -212,6 +214,11 @@ class Store:
         except FileNotFoundError:
             return {}
         return {item["path"].removeprefix(path).lstrip("/"): item for item in found[:limit]}
+
+    def _flush(self, key: str) -> None:
+        """obstore leaves a folder's file in the page cache, so a power cut could lose a published result."""
+        if self._backend.folder:
+            disk.flush(self._backend.folder, self._path(key))
 
     def _path(self, key: str) -> str:
         return "/".join(part for part in f"{self._backend.prefix}/{key}".split("/") if part)

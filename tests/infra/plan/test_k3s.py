@@ -1,5 +1,6 @@
 """The plan of a K3s platform, which needs no host."""
 
+import subprocess
 from ipaddress import IPv4Network
 
 import pytest
@@ -166,3 +167,13 @@ def test_fault_in_the_file_is_named(tmp_path, document, fault):
     with pytest.raises(InputError) as refused:
         plan_of(tmp_path, document)
     assert fault in str(refused.value)
+
+
+@pytest.mark.parametrize("chattr", ['echo "$@"', "false"], ids=["ext4", "another file system"])
+def test_the_stores_folder_is_made_synchronous_where_that_is_possible(tmp_path, chattr):
+    (server,) = [each for each in plan_of(tmp_path, k3s()).site.manifests if seaweed.is_among([each])]
+    script = server["spec"]["template"]["spec"]["initContainers"][0]["command"][-1].replace("/data", "data")
+    (tmp_path / "data").mkdir()
+    command = ["sh", "-c", f"chown() {{ true; }}; chattr() {{ {chattr}; }}; {script}"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert ("a power cut can lose" if chattr == "false" else "-R +S .") in printed

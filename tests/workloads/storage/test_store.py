@@ -143,3 +143,11 @@ def test_azure_without_a_login_says_to_log_in(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="az login"):
         open_store("azure://runs@tests.blob.core.windows.net/").read("a")
+
+
+@pytest.mark.parametrize("verb", ["write", "create"])
+def test_a_folders_file_is_on_the_disk_before_its_write_returns(tmp_path, monkeypatch, verb):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    getattr(open_store(str(tmp_path)), verb)("lora/job/manifest.json", b"{}")
+    assert flushed == [(tmp_path / name).stat().st_ino for name in ("lora/job/manifest.json", "lora/job", "lora", "")]
