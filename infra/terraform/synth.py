@@ -1,5 +1,6 @@
 """Writes a plan's stacks to a folder, through cdktf."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -53,6 +54,8 @@ def write(wanted: list[Stack], out: Path) -> list[Path]:
     try:
         for name, text in texts.items():
             (out / name).mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(PermissionError):  # it is someone else's
+                (out / name).chmod(0o700)  # Terraform lets everyone read a local state and its backups
             (out / name / FILE).write_text(text, encoding="utf-8")
             if not (ignore := out / name / ".gitignore").exists():
                 ignore.write_text(IGNORED)
@@ -66,6 +69,8 @@ def instructions(plan: Plan, folders: list[Path]) -> Iterator[str]:
     """Yields the commands that the user runs next, to apply the stacks of `plan` in `folders`."""
     cluster = plan.site.cluster
     yield f"Wrote {' and '.join(map(str, folders))}. Next:"
+    if isinstance(cluster, azure.Azure):
+        yield "  # The state will hold the cluster administrator's key. Share it only through a backend that encrypts."
     if isinstance(cluster, k3s.Hosts):
         yield f"  # Install K3s {cluster.settings.version} on the hosts, with {cluster.nodes[0].name} as the server."
         yield f"  # Each host's /etc/rancher/k3s/config.yaml is in {folders[-1] / 'hosts'}; agents need the token too."

@@ -40,6 +40,7 @@ def test_second_synth_gives_the_same_files_and_keeps_the_state_and_the_users_own
     before = text_in(out)
     synth(plan, out)
     assert text_in(out) == before
+    assert [(out / name).stat().st_mode & 0o077 for name in ("storage", "platform")] == [0, 0]
     assert "backend" not in json.loads((out / "platform/cdk.tf.json").read_text())["terraform"]
 
 
