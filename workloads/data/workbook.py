@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
 
-from workloads.data import tables
+from workloads.data import number_formats, tables
 from workloads.data.faults import BadRow, Place, Record, quoted
 from workloads.data.tables import HEADER_WITHIN, Lacks
 from workloads.data.values import LONGEST_ROW, TOO_BIG, plain_name
@@ -26,7 +26,6 @@ MOST_COMPRESSION = 100
 MOST_ROWS = 1_048_576
 """Excel's own limit."""
 _ALWAYS_UNPACKED = 5_000_000
-_PLAIN_NUMBER_FORMAT = re.compile(r"(0{1,20})(?:\.(0{1,20}))?(%?)")
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
 
@@ -135,6 +134,12 @@ def _cells(
     """Yields each row's cells as text. `formulas` gives a second reading of the sheet, which shows its formulas."""
     for place, row in rows:
         problems = [f"cell {cell.coordinate} holds {cell.value}; correct it" for cell in row if cell.data_type == "e"]
+        problems += [
+            f"cell {cell.coordinate} has the number format {quoted(cell.number_format)}, which cannot be read; "
+            "format it as General, or save the sheet as CSV"
+            for cell in row
+            if type(cell.value) in (int, float) and number_formats.shown(cell.value, cell.number_format) is None
+        ]
         # A formula that was never calculated looks like an empty cell.
         if empty := [c for c in row if isinstance(c, ReadOnlyCell) and c.value is None and c.data_type == "n"]:
             written = next(other for at, other in formulas() if at == place)
@@ -156,16 +161,7 @@ def _text(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return _number(value, cell.number_format)
+        return number_formats.shown(value, cell.number_format) or ""
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value)
-
-
-def _number(value: float, number_format: str) -> str:
-    """Keeps the zeros of 007 and 1.10 and the sign of 50%, which Excel stores in the format and not in the value."""
-    if not (plain := _PLAIN_NUMBER_FORMAT.fullmatch(number_format)):
-        return str(value) if isinstance(value, int) else f"{value:.15g}"  # as many digits as Excel shows
-    digits, decimals, percent = len(plain[1]), len(plain[2] or ""), plain[3]
-    width = digits + (decimals + 1 if decimals else 0)
-    return f"{value * 100 if percent else value:0{width}.{decimals}f}{percent}"

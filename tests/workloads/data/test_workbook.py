@@ -36,6 +36,22 @@ def test_the_sheet_with_the_columns_is_read_below_its_title(tmp_path):
         (7, "000", "007"),
         (1.1, "0.00", "1.10"),
         (0.5, "0%", "50%"),
+        (-7, "000", "-007"),
+        (2.5, "0", "3"),
+        (1e-7, "General", "1e-07"),
+        (1234567.5, '"$"#,##0.00', "$1,234,567.50"),
+        (-5, '"$"#,##0.00', "-$5.00"),
+        (-1200, r"#,##0_);[Red]\(#,##0\)", "(1,200)"),
+        (19.9, r"#,##0.00\ [$€-407]", "19.90 €"),
+        (1200, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)', "$1,200.00"),
+        (0, r'_("$"* #,##0.00_);_("$"* \(#,##0.00\);_("$"* "-"??_);_(@_)', "$-"),
+        (-1200, openpyxl.styles.numbers.BUILTIN_FORMATS[44], "$(1,200.00)"),
+        (21391234, r"00000\-0000", "02139-1234"),
+        (12.5, '0.0#" kg"', "12.5 kg"),
+        (3, 'General" kg"', "3 kg"),
+        (2_500_000, '0.0,,"M"', "2.5M"),
+        (1500, "0.00E+00", "1500"),
+        (0.75, "# ?/?", "0.75"),
         (True, "General", "TRUE"),
         (datetime.datetime(2024, 2, 1), "dd/mm/yyyy", "2024-02-01"),
         ("a_x000D_\nb", "General", "a\nb"),
@@ -47,6 +63,14 @@ def test_a_cell_is_read_as_it_was_typed(tmp_path, value, number_format, text):
 
     path = workbook(tmp_path / "rows.xlsx", [HEADER, ["q", value]], change=change)
     assert read(path) == [chat(user("q"), assistant(text))]
+
+
+def test_a_number_whose_format_cannot_be_read_is_a_bad_row(tmp_path):
+    def change(book):
+        book["sheet0"]["B2"].number_format = "[<=9999999]###-####;(###) ###-####"
+
+    message = refusal(workbook(tmp_path / "rows.xlsx", [HEADER, ["q", 5551234]], change=change))
+    assert "cell B2 has the number format" in message and "save the sheet as CSV" in message
 
 
 def test_errors_and_formulas_with_no_result_are_bad_rows(tmp_path):
