@@ -12,6 +12,7 @@ from workloads.artifacts import events
 from workloads.artifacts.documents import DamagedError, NewerFormatError, now
 from workloads.errors import TuneyardError
 from workloads.launchers.kubernetes.api import Api
+from workloads.launchers.kubernetes.endpoint import names
 from workloads.serving import gateway
 from workloads.serving.cluster_engine import ClusterEngines
 from workloads.serving.cluster_report import Report
@@ -83,6 +84,7 @@ def main() -> int:
             previous=previous,
             on_status=reporter.write,
             is_taking_over=engines.is_taking_over,
+            drain_timeout=names.DRAIN_SECONDS,
         )
     except TuneyardError as error:
         events.emit("error", reason=error.reason, message=str(error))

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from workloads.artifacts import hub
-from workloads.launchers.kubernetes.endpoint import manifests, names
+from workloads.launchers.kubernetes.endpoint import manifests, names, supervisor
 from workloads.serving import vllm
 from workloads.serving.engine import EngineSpec
 from workloads.serving.settings import GatewaySettings
@@ -32,6 +32,7 @@ class ClusterSettings(BaseModel):
         is_sent = not hub.is_on_hub(spec.model)
         model = f"{manifests.FILES}/{MODEL_FOLDER}" if is_sent else spec.model
         arguments = vllm.arguments(spec, model, host="0.0.0.0", port=names.ENGINE_PORT, gpus=self.gpus)
+        arguments += ["--middleware", supervisor.MIDDLEWARE]  # not every cluster enforces the NetworkPolicy
         template = self.engine_template
         # Models that are sent all have one path, so the Job's name must tell them apart.
         annotations = template["metadata"].get("annotations", {}) | {"tuneyard.io/engine": spec.id}

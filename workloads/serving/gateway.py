@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 HEALTH, STATUS = "/health", "/status"
 # In seconds.
 DRAIN_TIMEOUT = 10.0
-"""How long running requests may go on once the gateway is told to stop."""
+"""How long running requests may go on, by default, once the gateway is told to stop."""
 STALLED_TIMEOUT = 60.0
 """A caller that reads nothing for this long is dropped, since its request would keep the GPU."""
 _CONNECT_TIMEOUT = 10.0
@@ -52,6 +52,7 @@ def run(
     on_status: Callable[[GatewayStatus], None] = lambda status: None,
     on_listening: Callable[[str], None] = lambda url: None,
     is_taking_over: Callable[[], bool] = lambda: False,
+    drain_timeout: float = DRAIN_TIMEOUT,
 ) -> None:
     """Runs a gateway until SIGTERM or SIGINT, and then leaves its engines.
 
@@ -65,6 +66,7 @@ def run(
         on_listening: Is given the gateway's address, without /v1.
         is_taking_over: While this holds, the gateway listens only once its names are checked. Until then, callers
             stay with the gateway that it replaces.
+        drain_timeout: For how many seconds running requests may go on after the signal.
 
     Raises:
         InputError: The port is taken, or the key is empty.
@@ -76,7 +78,7 @@ def run(
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         catalog = Catalog(open_store(settings.store, environ, wait_out_outages=False))
         options: dict[str, Any] = {"previous": previous, "on_status": on_status, "is_taking_over": is_taking_over}
-        async with listening(settings, catalog, engines, key=key, **options) as url:
+        async with listening(settings, catalog, engines, key=key, drain_timeout=drain_timeout, **options) as url:
             on_listening(url)
             await stop.wait()
 
@@ -94,6 +96,7 @@ async def listening(
     previous: GatewayStatus | None = None,
     on_status: Callable[[GatewayStatus], None] = lambda status: None,
     is_taking_over: Callable[[], bool] = lambda: False,
+    drain_timeout: float = DRAIN_TIMEOUT,
 ) -> AsyncIterator[str]:
     """Runs a gateway for the results in `catalog` while the block lasts, and yields its address. See `run`."""
     async with contextlib.AsyncExitStack() as stack:
@@ -111,7 +114,7 @@ async def listening(
         app.router.add_get(protocol.MODELS + "/{name:.+}", routes.model)
         for path in (protocol.CHAT, protocol.COMPLETIONS):
             app.router.add_post(path, routes.complete)
-        runner = await stack.enter_async_context(running(app))
+        runner = await stack.enter_async_context(running(app, drain_timeout))
         for work in (router.follow_aliases(), router.manage_engines(), _report(router, on_status)):
             stack.push_async_callback(_cancel, asyncio.create_task(work))
         while is_taking_over() and router.status().state is State.STARTING:
@@ -135,12 +138,12 @@ def application(key: str, max_body_bytes: int = protocol.MAX_BODY_BYTES) -> web.
 
 
 @contextlib.asynccontextmanager
-async def running(app: web.Application) -> AsyncIterator[web.AppRunner]:
+async def running(app: web.Application, drain_timeout: float = DRAIN_TIMEOUT) -> AsyncIterator[web.AppRunner]:
     """Yields a runner for `app` that cancels a request's handler when its caller goes away."""
     # aiohttp logs the line of a request that it cannot parse, and that line may hold the key.
     silent = logging.Logger("aiohttp", logging.CRITICAL)
     options: dict[str, Any] = {"access_log": None, "logger": silent, "auto_decompress": False}
-    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=DRAIN_TIMEOUT, **options)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=drain_timeout, **options)
     await runner.setup()
     try:
         yield runner

@@ -1,9 +1,11 @@
 """A gateway that replaces another, and shares its engine for a while."""
 
 import asyncio
+import contextlib
 import socket
 from types import SimpleNamespace
 
+import aiohttp
 import pytest
 
 from tests.workloads.launchers.kubernetes.endpoint.drafts import SPEC
@@ -39,6 +41,30 @@ def test_only_a_gateway_that_takes_over_listens_after_its_checks(is_taking_over)
             return await before, listens()
 
     assert asyncio.run(before_and_after()) == (not is_taking_over, True)
+
+
+@pytest.mark.parametrize(("drain_timeout", "finishes"), [(30, True), (0.01, False)])
+def test_a_gateway_that_is_told_to_stop_finishes_a_stream_within_its_drain_timeout(drain_timeout, finishes):
+    settings, headers = GatewaySettings(store="", results=["first"], port=0), {"Authorization": "Bearer k"}
+    engine = StandinEngine(spec_for([RESULTS["first"]]), None)
+
+    async def rest_of(reply):
+        await asyncio.sleep(0.3)
+        engine.release.set()
+        with contextlib.suppress(aiohttp.ClientError):
+            return await reply.text()
+        return ""
+
+    async def stream_through_the_stop():
+        body, options = {"model": "first", "prompt": "hold", "stream": True}, {"drain_timeout": drain_timeout}
+        async with aiohttp.ClientSession(headers=headers) as session:
+            async with gateway.listening(settings, StandinCatalog(), lambda _: engine, key="k", **options) as url:
+                while (reply := await session.post(f"{url}/v1/completions", json=body)).status != 200:
+                    await asyncio.sleep(0.01)
+                rest = asyncio.create_task(rest_of(reply))
+            return await rest
+
+    assert asyncio.run(stream_through_the_stop()).endswith("data: [DONE]\n\n") == finishes
 
 
 def test_a_replaced_gateway_unloads_nothing():

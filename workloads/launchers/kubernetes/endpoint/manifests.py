@@ -158,6 +158,7 @@ def _gateway_pod(endpoint: EndpointTask, site: Site, code: str) -> Object:
         "lifecycle": {"preStop": {"exec": {"command": ["/bin/sh", "-c", f"sleep {_LINGER_SECONDS}"]}}},
     }
     pod["spec"] |= {"serviceAccountName": names.GATEWAY_ACCOUNT, "automountServiceAccountToken": True}
+    pod["spec"]["terminationGracePeriodSeconds"] = _LINGER_SECONDS + names.DRAIN_SECONDS + 10
     return _with_role(pod, task.name, GATEWAY)
 
 

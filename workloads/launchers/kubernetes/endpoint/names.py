@@ -10,6 +10,8 @@ LONGEST_NAME = 38
 """Kubernetes would cut a longer name short in the name of the gateway's pod, which the admission policy reads."""
 LEASE_SECONDS = 600
 """How long an engine outlives its gateway."""
+DRAIN_SECONDS = 240
+"""How long a gateway that is replaced goes on with its running requests. `cancel` and a node's drain wait longer."""
 
 
 def gateway_name(endpoint: str) -> str:

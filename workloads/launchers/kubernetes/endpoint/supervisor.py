@@ -19,12 +19,18 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 TERMINATION_LOG = Path("/dev/termination-log")
+_MODULE = "tuneyard_supervisor"
+MIDDLEWARE = f"{_MODULE}.RequireKey"
+"""The name under which the server can import `RequireKey`."""
+_KEY_VARIABLE = "TUNEYARD_ENGINE_KEY"
 _EXCEPTION = re.compile(r"\b\w+(Error|Exception): .*")
 
 
@@ -81,6 +87,37 @@ class Files(BaseHTTPRequestHandler):
         self.wfile.write(text.encode())
 
 
+class RequireKey:
+    """ASGI middleware that asks for the key on every route but /health. vLLM itself answers /invocations without one.
+
+    Args:
+        app: The server's application.
+    """
+
+    def __init__(self, app: Callable[..., Awaitable[None]]) -> None:
+        self._app, self._expected = app, f"Bearer {os.environ[_KEY_VARIABLE]}".encode()
+
+    async def __call__(self, scope: dict[str, Any], receive: Any, send: Callable[..., Awaitable[None]]) -> None:
+        """Passes the request in `scope` on with `receive` and `send`, or refuses it."""
+        given = dict(scope.get("headers", ())).get(b"authorization", b"")
+        if scope["type"] == "lifespan" or scope["path"] == "/health" or hmac.compare_digest(given, self._expected):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            await send({"type": "http.response.start", "status": HTTPStatus.UNAUTHORIZED.value})
+            await send({"type": "http.response.body"})
+
+
+def _environment(key: str) -> dict[str, str]:
+    """Returns the server's variables, with which it imports this script. That came as an argument, and is no file."""
+    folder = Path.home() / ".tuneyard"
+    folder.mkdir(exist_ok=True)
+    (folder / f"{_MODULE}.py").write_text(sys.orig_argv[sys.orig_argv.index("-c") + 1], encoding="utf-8")
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(folder)])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), _KEY_VARIABLE: key}
+
+
 def main(port: str, folder: str, key_variable: str, awaited: str, *command: str) -> int:
     """Serves the folder, runs the command, and returns a failure whenever that ends."""
     # A container's first process would ignore the signal. Its end takes the server along, and frees the GPU.
@@ -92,7 +129,14 @@ def main(port: str, folder: str, key_variable: str, awaited: str, *command: str)
     while not (Files.folder / awaited).exists():
         time.sleep(0.2)
 
-    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    server = subprocess.Popen(
+        command,
+        env=_environment(Files.key),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
     tail: collections.deque[str] = collections.deque(maxlen=300)
 
     def echo() -> None:

@@ -12,8 +12,9 @@ from tests.bed.platform import POOLS
 from tests.workloads.launchers.kubernetes.endpoint.drafts import KEY, SPEC, container_of, draft, pod_of
 from workloads.client import requirements
 from workloads.errors import InputError, Reason
-from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL
+from workloads.launchers.kubernetes.endpoint.names import DRAIN_SECONDS, ENDPOINT_LABEL
 from workloads.launchers.kubernetes.endpoint.summary import Summary, one_way
+from workloads.launchers.kubernetes.lifecycle import REMOVAL_SECONDS
 from workloads.launchers.kubernetes.parts import PRIORITY_LABEL, TIME_LIMIT_LABEL
 from workloads.launchers.kubernetes.pods import JOB_LABEL, QUEUE_LABEL
 from workloads.serving import vllm
@@ -66,6 +67,7 @@ def test_the_engine_is_the_pinned_vllm_with_the_results_revision_and_no_telemetr
     assert engine["image"] == f"vllm/vllm-openai:v{vllm.VERSION}"
     command = engine["args"][engine["args"].index("vllm") :]
     assert command[:3] == ["vllm", "serve", "owner/base"] and command[command.index("--revision") + 1] == "c0ffee"
+    assert command[command.index("--middleware") + 1].endswith(".RequireKey")
     assert vllm.ENVIRON.items() <= {each["name"]: each["value"] for each in engine["env"]}.items()
 
 
@@ -135,3 +137,7 @@ def test_a_damaged_or_later_summary_is_refused(made, damage):
     with pytest.raises(InputError) as raised:
         Summary.of(deployment_with(damage(made.summary.model_dump_json())))
     assert raised.value.reason is Reason.UNREADABLE
+
+
+def test_a_replaced_gateway_has_the_time_to_finish_its_requests_and_less_than_cancel_waits(made):
+    assert DRAIN_SECONDS < pod_of(made.objects[0])["terminationGracePeriodSeconds"] < REMOVAL_SECONDS

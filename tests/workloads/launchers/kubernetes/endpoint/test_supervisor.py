@@ -11,8 +11,21 @@ import pytest
 
 from tests.commands import until
 from tests.workloads.launchers.kubernetes.endpoint.drafts import container_of, draft
+from workloads.launchers.kubernetes.endpoint.supervisor import MIDDLEWARE
 
-SERVER = "print('loading'); print('ValueError: the cause'); raise RuntimeError('a consequence')"
+SERVER = f"""
+import asyncio, pkgutil
+print("loading")
+async def app(scope, receive, send): await send({{"status": 200}})
+async def send(message): print(message.get("status", ""), end="")
+guarded = pkgutil.resolve_name({MIDDLEWARE!r})(app)
+for path, key in [("/health", b""), ("/invocations", b""), ("/invocations", b"wrong"), ("/invocations", b"secret")]:
+    scope = {{"type": "http", "path": path, "headers": [(b"authorization", b"Bearer " + key)]}}
+    asyncio.run(guarded(scope, None, send))
+    print(end=" ")
+print("\\nValueError: the cause")
+raise RuntimeError("a consequence")
+"""
 
 
 @pytest.fixture
@@ -61,3 +74,8 @@ def test_the_server_starts_once_its_model_is_complete_and_its_first_exception_is
     assert supervisor.wait(20) == 1
     assert supervisor.stdout.readline() == b"loading\n"
     assert (tmp_path / "end").read_text() == "ValueError: the cause"
+
+
+def test_the_server_can_import_a_guard_that_leaves_only_the_health_check_open(supervisor):
+    supervisor.ask("PUT", "/complete")
+    assert supervisor.stdout.read().splitlines()[1].split() == [b"200", b"401", b"401", b"200"]
