@@ -123,8 +123,10 @@ def store_keys(server: Member) -> list[str]:
 
 def _install(member: Member, facts: Facts, before: Member | None) -> None:
     run = member.login.run
-    if facts.owner is None and not member.is_server:
-        nodes.delete(member)
+    if not member.is_server:
+        nodes.lift_ban(member)
+        if facts.owner is None:
+            nodes.delete(member)
     run(f'(umask 022; mkdir -p /etc/rancher/k3s); mkdir -p {OURS}; echo "$1" >{OURS}/owner', member.owner)
     files: dict[str, bytes | Path] = {CONFIG: _config(member, facts)}
     if member.offline:

@@ -5,9 +5,11 @@ from typing import Any
 
 from infra.k3s.member import Member
 from infra.k3s.shell import HostError
+from infra.plan.policies import ADMISSION, Validation, requests
 from queues import Taint
 
 DRAIN_SECONDS = 300
+_BAN_KINDS = "validatingadmissionpolicybinding,validatingadmissionpolicy"
 
 
 def find(member: Member) -> dict[str, Any] | None:
@@ -62,8 +64,32 @@ def delete(member: Member) -> None:
     _kubectl(member, "delete", "node", member.name, "--ignore-not-found")
 
 
-def _kubectl(member: Member, *arguments: str) -> str:
-    return member.server.run('KUBECONFIG=/etc/rancher/k3s/k3s.yaml k3s kubectl "$@"', *arguments).strip()
+def ban(member: Member) -> None:
+    """Has the API server refuse a Node named as `member`. A removed host that still runs K3s would register again."""
+    name = _ban_name(member)
+    created = {"resourceRules": requests(["CREATE"], ("", "nodes"))}
+    refusal = Validation(f"object.metadata.name != '{member.name}'", "this host was removed from the platform file")
+    specs = {
+        "ValidatingAdmissionPolicy": {"matchConstraints": created, "validations": [refusal.manifest()]},
+        "ValidatingAdmissionPolicyBinding": {"policyName": name, "validationActions": ["Deny"]},
+    }
+    items = [{"apiVersion": ADMISSION, "kind": k, "metadata": {"name": name}, "spec": s} for k, s in specs.items()]
+    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    _kubectl(member, "apply", "-f", "-", stdin=listed.encode())
+
+
+def lift_ban(member: Member) -> None:
+    """Undoes `ban` for `member`, if its name is banned."""
+    if _kubectl(member, "get", _BAN_KINDS, _ban_name(member), "--ignore-not-found", "-o", "name"):
+        _kubectl(member, "delete", _BAN_KINDS, _ban_name(member), "--ignore-not-found")
+
+
+def _ban_name(member: Member) -> str:
+    return f"tuneyard-removed-{member.name}"
+
+
+def _kubectl(member: Member, *arguments: str, stdin: bytes = b"") -> str:
+    return member.server.run('KUBECONFIG=/etc/rancher/k3s/k3s.yaml k3s kubectl "$@"', *arguments, stdin=stdin).strip()
 
 
 def _wanted(member: Member) -> list[Taint]:

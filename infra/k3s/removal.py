@@ -44,7 +44,8 @@ def remove(member: Member, cluster_goes: bool = False) -> str | None:
             fix = "Fix its SSH or turn it off, and run this again. For a new host key, list it with that key first."
             raise HostError(member.name, f"{error.cause}, yet its node is Ready", fix) from None
         nodes.drain(member)
-    warning = _uninstall_if_there(member)
+    if warning := _uninstall_if_there(member):
+        nodes.ban(member)
     nodes.delete(member)
     return warning
 

@@ -12,6 +12,7 @@ from infra.k3s.member import members
 from infra.k3s.shell import HostError
 from infra.program.hosts import NodeProvider, StoreFolderProvider
 from infra.stack import CLUSTER_GOES
+from tests.commands import until
 from tests.infra.k3s.lab import STANDIN, open_lab, platform, write
 from tests.infra.platforms import ROOT, RTX_3090, plan_of
 
@@ -175,8 +176,20 @@ def test_name_moves_to_another_machine_which_is_then_lost_for_good_and_removed(b
     server.calls()
     assert NODE.read("", state).outs == state
     NODE.delete("", state)
-    assert server.calls() == [f"kubectl delete node {second.name} --ignore-not-found"]
+    assert server.calls() == ["kubectl apply -f -", f"kubectl delete node {second.name} --ignore-not-found"]
     assert "If it comes back, run k3s-agent-uninstall.sh" in capsys.readouterr().err
+
+    def may_register(name):
+        wanted = json.dumps({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})
+        try:
+            return bool(bed.kubectl("create", "--dry-run=server", "-f", "-", stdin=wanted))
+        except AssertionError as error:
+            assert "this host was removed" in str(error)
+            return False
+
+    until(lambda: not may_register(second.name), 20)
+    assert may_register("another")
+    NODE.delete("", NODE.create(props(lab, server, first)).outs)  # which waits for its node
 
 
 def test_server_that_is_gone_is_passed_over_only_by_teardown(lab, agent, monkeypatch):
