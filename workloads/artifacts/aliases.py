@@ -182,7 +182,7 @@ class Alias:
         """Returns the error for a use of this alias while it points nowhere."""
         if self.name == LATEST:
             others = ", ".join(references(self.store))
-            fix = f"Name one of its aliases: {others}" if others else "Give a job's name, or another --store."
+            fix = f"Name one of its aliases: {others}" if others else "`submit` makes one. Or give another --store."
             message = f"{self.store.url} has no latest result yet. {fix}"
         else:
             hint = did_you_mean(self.name, _names(self.store)) or ". `aliases` lists those that there are."

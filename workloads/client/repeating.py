@@ -38,8 +38,8 @@ class Repeated:
         return Repeated(settings, self.scorer_files)
 
 
-def read(store: Store, name: str, place: Placement) -> Repeated:
-    """Returns what a job at `place` takes over from the fine-tune `name` in `store`. Of a `tune`, that is its winner.
+def read(store: Store, name: str, job: Job) -> Repeated:
+    """Returns what the new `job` takes over from the fine-tune `name` in `store`. Of a `tune`, that is its winner.
 
     Raises:
         InputError: If no fine-tune of that name is stored, or it is a `tune` that has not finished.
@@ -51,11 +51,11 @@ def read(store: Store, name: str, place: Placement) -> Repeated:
     if not isinstance(spec, TrainSpec):
         raise InputError(f"{name} is a job of kind {frozen.kind}. Give the name of a fine-tune.")
     keys = Job.model_fields.keys() - _NEVER_REPEATED
-    if spec.job.launcher.on_cluster != place.launcher.on_cluster:  # a cluster's workers and pools mean nothing here
+    if spec.job.launcher.on_cluster != job.launcher.on_cluster:  # a cluster's workers and pools mean nothing here
         keys -= Placement.model_fields.keys() - {"env", "requirements"}
     if spec.job.image == Job.model_fields["image"].default:  # as a chosen one, it would replace a runtime's own image
         keys -= {"image"}
-    if spec.job.alias != LATEST:
+    if spec.job.alias != LATEST and job.alias == LATEST:
         log.info("%s had --alias %s, which is not taken over.", name, spec.job.alias)
     settings = spec.job.model_dump(mode="json", include=keys)
     if spec.grid:

@@ -8,13 +8,15 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from workloads.artifacts import hub
 from workloads.artifacts.followups import default_result
 from workloads.artifacts.results import result_names
 from workloads.client.connection import Connection
 from workloads.client.destination import Destination
+from workloads.client.endpoint import Endpoint
+from workloads.client.endpoint import named as endpoint_named
 from workloads.config import files
 from workloads.config.job import Job
 from workloads.errors import InputError, require_extra
@@ -25,9 +27,6 @@ from workloads.serving.local.engine import LocalEngine
 from workloads.serving.local.thread import in_a_thread
 from workloads.serving.settings import DEFAULT_IDLE_MINUTES, GatewaySettings, key_in, new_key
 from workloads.storage.store import open_store
-
-if TYPE_CHECKING:
-    from workloads.client.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -115,6 +114,8 @@ def serve(references: Sequence[str], job: Job, destination: Destination, options
             endpoint = endpoints.start(job, destination, settings, spec, force=options.force, **_engine(options))
         log.info("The endpoint is %s. It runs until: cancel %s", endpoint.name, endpoint.name)
         log.info("Inside the cluster its address is %s", endpoint.url)
+        if key_file := endpoint.key_file:
+            log.info("Its key is in %s", key_file)
         opened = _through_a_tunnel(endpoint, options.port)
     with opened as connection:
         connection.wait()
@@ -186,6 +187,9 @@ def chat(
         InputError: As for `plan`, or no endpoint on the cluster serves the result.
         JobError: The result fails its check.
     """
+    if reference and (named := endpoint_named(destination, reference)):
+        names = ", ".join(named.settings.results)
+        raise InputError(f"{reference} is an endpoint. Give `chat` one of the names that it serves: {names}")
     planned = plan([] if reference is None else [reference], job, destination, Options())
     (name,), (result,) = planned.settings.results, planned.results
     if destination.on_cluster:
@@ -216,7 +220,7 @@ def _on_this_machine(planned: Plan, job: Job, destination: Destination) -> Itera
 
 
 @contextlib.contextmanager
-def _through_a_tunnel(endpoint: "Endpoint", port: int) -> Iterator[Connection]:
+def _through_a_tunnel(endpoint: Endpoint, port: int) -> Iterator[Connection]:
     with endpoint.tunnel(port) as url:
         yield Connection(f"{url}/v1", endpoint.key(), endpoint.key_file, endpoint.name)
 

@@ -90,7 +90,7 @@ class Record(BaseModel):
             return (named or usable)[0]
         queues = ", ".join(name for record in usable for name in record.queues)
         wrong = f'you are in no team whose queue is "{queue}"' if queue else "you may use several teams' queues"
-        fix = f"Name one of {queues} with --queue or QUEUE_NAME, or choose for this folder: `connect --queue NAME`"
+        fix = f"Choose one of {queues}: for this folder with `connect --queue NAME`, or for one command with QUEUE_NAME"
         raise InputError(f"{wrong}. {fix}.")
 
     def configmap(self) -> dict[str, Any]:

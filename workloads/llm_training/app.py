@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from workloads.config import files
 from workloads.llm_training import display
 from workloads.llm_training.flags import given
+from workloads.storage.schemes import is_url
 
 if TYPE_CHECKING:
     from workloads.client import Client, Run, Status
@@ -106,7 +107,10 @@ def follow_to_end(wait: Callable[[Callable[["Status"], None]], "Status"], as_jso
     with display.following(out) as show:
         last = wait(show)
     display.show_answers(last, out)
-    display.show_status(last, display.console(as_json=as_json or last.exit_status != 0))
+    outcome = display.console(as_json=as_json or last.exit_status != 0)
+    display.show_status(last, outcome)
+    if last.report and is_url(last.report):
+        outcome.print(f"`download {last.name}` copies the report to this machine.", style="dim")
     if as_json:
         display.print_json(last.to_json())
     return last.exit_status
@@ -115,9 +119,13 @@ def follow_to_end(wait: Callable[[Callable[["Status"], None]], "Status"], as_jso
 def _wait_command(run: "Run", flags: BaseModel | None, file: Path | None, client: "Client") -> str:
     """Returns the `wait` command, with whichever flags it needs to find the job again."""
     chosen = given(flags).keys() | (files.read_yaml(file).keys() if file else set())
+    if "runtime" in chosen:
+        chosen.add("target")
+    if "queue" in chosen and client.job.launcher.on_cluster:  # it may be that of another of the user's teams
+        chosen.add("namespace")
     place = [
         f"--{key.replace('_', '-')}={getattr(client.job, key)}"
         for key in ("target", "context", "namespace", "store", "store_secret")
-        if key in chosen or (key == "target" and "runtime" in chosen)
+        if key in chosen
     ]
     return f"{PROGRAM} {shlex.join(['wait', run.name, *place])}"

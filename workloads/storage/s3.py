@@ -29,7 +29,8 @@ def _backend(url: str, environ: Mapping[str, str]) -> Backend:
         if parts["bucket"].startswith(BUILT_IN) and not any(map(environ.get, ENDPOINT)):
             raise InputError(
                 f"{url} is in a platform's built-in store, and you have no key to it. The platform gives one to its "
-                "users and to each team's members: run `connect` again, or ask its administrator.",
+                "users and to each team's members: run `connect` again, or ask its administrator. "
+                "With --target local, no key is fetched.",
                 Reason.FORBIDDEN,
             )
         keys = {

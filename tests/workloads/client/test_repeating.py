@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from workloads.artifacts.runs import FrozenJob, RunFolder, new_submission_id
 from workloads.client import Client
 from workloads.errors import InputError
 from workloads.llm_training import cli
+from workloads.storage.store import open_store
 
 
 def settings(name):
@@ -36,6 +38,16 @@ def test_a_job_of_the_first_release_is_repeated_on_its_own_split_and_only_on_its
     place = {"store": str(Path(__file__).parents[2] / "formats/1/store")}
     assert Client(place).like("finished").job.split_format == 1
     assert Client(place | {"data": "other.jsonl"}).like("finished").job.split_format == 2
+
+
+@pytest.mark.parametrize(("keys", "is_told"), [({}, True), ({"alias": "bot"}, False)])
+def test_the_stored_jobs_alias_is_mentioned_unless_the_new_job_has_one(tmp_path, monkeypatch, caplog, keys, is_told):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "workloads")
+    job = FrozenJob(id=new_submission_id(), settings={"alias": "bot"})
+    RunFolder(open_store(str(tmp_path / "tuneyard-store")), "first").freeze(job, 0)
+    Client(keys).like("first")
+    assert ("not taken over" in caplog.text) is is_told
 
 
 @pytest.mark.parametrize(("method", "keys"), [("lora", {"lora_rank"}), ("sft", set())])

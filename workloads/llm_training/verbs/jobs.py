@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from workloads.errors import InputError
 from workloads.llm_training import display, endpoint_display
 from workloads.llm_training.app import Json, Name, app, client_at, client_of, follow_to_end
-from workloads.llm_training.flags import PlaceFlags
+from workloads.llm_training.flags import PlaceFlags, given
 from workloads.llm_training.terminal import printable
 
 if TYPE_CHECKING:
@@ -48,9 +48,11 @@ def list_(
     json: Json = False,
 ) -> None:
     """List the recent jobs, newest first, the endpoints, and each queue's GPUs."""
+    from workloads.client import Client
     from workloads.client.listing import RECENT
 
-    client = client_at(flags)
+    # The queue also chooses among the caller's teams.
+    client = Client(given(flags) | {"name": None} | ({"queue": queue} if queue else {}))
     statuses = client.statuses(owner=owner, queue=queue, state=state, limit=None if all else RECENT)
     queues, latest = client.queues(), {"latest": client.latest(), "latest_model": client.latest(full_weights=True)}
     endpoints = [] if state else client.endpoints(owner=owner, queue=queue)

@@ -1,12 +1,16 @@
 """Joining a platform, and testing it."""
 
+import logging
 from typing import Annotated
 
 from cyclopts import Parameter
 
+from workloads.errors import InputError
 from workloads.llm_training import display
 from workloads.llm_training.app import JobFile, Json, app, client_at
 from workloads.llm_training.flags import PlacementFlags
+
+log = logging.getLogger(__name__)
 
 
 @app.command(sort_key=20)
@@ -22,6 +26,10 @@ def connect(
 
     found = client.connect(context, namespace, queue=queue)
     display.show_platform(found, display.console(as_json=json))
+    try:
+        found.select()
+    except InputError as undecided:
+        log.warning("%s", undecided)
     if json:
         display.print_json(found.model_dump(mode="json"))
 

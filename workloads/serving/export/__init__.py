@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from workloads.artifacts import hub
 from workloads.artifacts.documents import MANIFEST
 from workloads.artifacts.fingerprint import FINGERPRINT, Fingerprint, Prompt
 from workloads.artifacts.reference import ResultReference
@@ -23,6 +24,7 @@ from workloads.serving.export import engines, gguf_files, model_card, modelfile
 from workloads.serving.export.source import Source
 from workloads.serving.fingerprint_gaps import Comparison
 from workloads.storage.store import Store
+from workloads.trainer.tensor_names import ADAPTER_CONFIG
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +121,9 @@ def _for_the_hub(source: Source, folder: Path, options: Options) -> Exported:
     for name in (manifest.files.keys() if manifest else set(_files_in(own))) - _NOT_FOR_THE_HUB:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(own / name, folder / name)
+    if not (source.result.full_weights or hub.is_on_hub(base := source.result.base()["model"])):
+        fix = "Before you upload it, set base_model_name_or_path there to the model's name on the hub"
+        log.warning("%s names the base model as %s, which others cannot load. %s.", ADAPTER_CONFIG, base, fix)
     (folder / model_card.NAME).write_text(model_card.text(source), "utf-8")
     exported = Exported(source.result.url, _files_in(folder), f"hf upload --private {_plain_name(source)} .")
     return _unchecked(exported, "its files are the result's own, unconverted")

@@ -35,9 +35,10 @@ def test_no_export_holds_a_users_row_or_the_name_of_their_data(folder, tmp_path,
     assert not [name for name in exported.files if SECRET.encode() in (tmp_path / "out" / name).read_bytes()]
 
 
-def test_the_hub_folder_is_the_adapter_with_a_card_in_which_users_text_stays_text(folder, tmp_path):
+def test_the_hub_folder_is_the_adapter_with_a_card_in_which_users_text_stays_text(folder, tmp_path, caplog):
     client, result = client_of(folder), folder / "store/lora/tuned"
     client.export("tuned", format="hub", out=tmp_path)
+    assert "set base_model_name_or_path" in caplog.text
     assert (tmp_path / "adapter_model.safetensors").read_bytes() == (result / "adapter_model.safetensors").read_bytes()
     assert client.verify(tmp_path, deep=True).deep
     _, metadata, card = (tmp_path / "README.md").read_text().split("---\n", 2)
