@@ -57,6 +57,7 @@ def named(destination: Destination, name: str) -> Run:
         raise InputError(f"{name} is an endpoint, and no job. `status`, `logs` and `cancel` take it.")
     names = {*(store.folders(RUNS) if store else ()), *(task.name for task in destination.launcher.tasks())}
     names |= {each.name for each in endpoint.live(destination)}
+    names.discard(name)  # SeaweedFS goes on listing a folder that `prune` has emptied
     if not names:
         raise _no_jobs(destination)
     names.update(aliases.references(store) if store else ())

@@ -18,6 +18,7 @@ KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", *ADDR
 FIX = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to an identity that can read and write it."
 BUILT_IN = "tuneyard-built-in"
 """How the names of the buckets in a K3s platform's built-in store start. At Amazon they would be a stranger's."""
+BUILT_IN_FIX = "A team's key opens only its own store, where its earlier runs were copied: give a name, and no URL."
 
 
 def _backend(url: str, environ: Mapping[str, str]) -> Backend:
@@ -52,7 +53,7 @@ def _backend(url: str, environ: Mapping[str, str]) -> Backend:
             given.setdefault("session_token", "")
         return S3Store(parts["bucket"], **given, **http_options(given.get("endpoint", "")))
 
-    return Backend(connect, parts["prefix"] or "", FIX)
+    return Backend(connect, parts["prefix"] or "", BUILT_IN_FIX if parts["bucket"].startswith(BUILT_IN) else FIX)
 
 
 def _keys_for(url: str, environ: Mapping[str, str]) -> dict[str, str]:

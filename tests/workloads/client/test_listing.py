@@ -56,7 +56,8 @@ def requests(monkeypatch):
 
 
 @pytest.mark.parametrize("release", ["this", "the first"])
-def test_with_2000_runs_status_and_list_make_under_100_requests(release, requests, capsys):
+def test_with_2000_runs_status_and_list_make_under_100_requests(release, requests, capsys, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # 8,000 writes
     if release == "this":
         store = open_store("store")
         for number in range(2000):

@@ -17,7 +17,7 @@ from workloads.llm_training import cli
 from workloads.serving.cluster_report import Report
 from workloads.serving.settings import GatewayStatus, ModelStatus
 from workloads.serving.settings import State as EndpointState
-from workloads.storage.store import open_store
+from workloads.storage.store import Store, open_store
 
 
 @pytest.fixture
@@ -187,3 +187,9 @@ def test_an_alias_without_its_sign_is_suggested_in_place_of_a_job(stored):
     stored("bot-2", alias="bot")
     with pytest.raises(InputError, match='did you mean "@bot"'):
         Client().run("bot")
+
+
+def test_a_pruned_name_is_not_suggested_for_itself_while_its_empty_folder_is_listed(stored, monkeypatch):
+    monkeypatch.setattr(Store, "folders", lambda store, prefix: ("gone", "other"))
+    with pytest.raises(InputError, match="`list` shows those that there are"):
+        Client().run("gone")
