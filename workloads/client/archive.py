@@ -77,7 +77,7 @@ def _walk(folder: Path, rules: Rules, without: Collection[Path]) -> Iterator[Pat
 def _is_ignored(path: Path, rules: Rules) -> bool:
     """As in Git, the nearest rule that speaks of it decides."""
     for home, spec in reversed(list(rules.items())):
-        name = path.relative_to(home).as_posix() + "/" * path.is_dir()
+        name = path.relative_to(home).as_posix() + ("/" if path.is_dir() else "")
         if (verdict := spec.check_file(name).include) is not None:
             return verdict
     return path.is_file() and _KEYS.match_file(path.name)

@@ -17,6 +17,7 @@ from workloads.artifacts.timeline import Phase, added, held_seconds
 from workloads.client import gpu_speed
 from workloads.config import tuning
 from workloads.config.kinds import KINDS, TrainSpec
+from workloads.data.faults import counted
 from workloads.errors import InputError, Reason
 from workloads.storage.store import Store
 from workloads.trainer.schedule import count_steps
@@ -59,7 +60,7 @@ class Estimate:
     @property
     def summary(self) -> str:
         """The figures in one line."""
-        line = f"{self.steps:,} step{'' if self.steps == 1 else 's'}"
+        line = counted(self.steps, "step")
         if self.seconds is not None:
             line += f", {'roughly' if self.rough else 'about'} {duration(self.seconds)}"
             line += "" if self.dollars is None else f" and {_rounded_money(self.dollars)}"

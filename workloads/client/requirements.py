@@ -14,18 +14,8 @@ TO_VERIFY = ("httpx2", "huggingface-hub")
 NEEDING_TORCH = ("accelerate", "bitsandbytes", "peft", "torch", "trl")
 _NOT_FOR_JOBS = ("aiohttp==", "kubernetes==")
 _FOR_GATEWAYS = (
-    *(
-        "aiohttp",
-        "azure-identity",
-        "botocore",
-        "filelock",
-        "httpx2",
-        "huggingface-hub",
-        "jinja2",
-        "kubernetes",
-        "numpy",
-    ),
-    *("obstore", "packaging", "pydantic", "pyyaml", "ruamel.yaml", "safetensors", "tenacity", "tokenizers"),
+    *("aiohttp", "azure-identity", "botocore", "filelock", "httpx2", "huggingface-hub", "jinja2", "kubernetes"),
+    *("numpy", "obstore", "packaging", "pydantic", "pyyaml", "ruamel.yaml", "safetensors", "tenacity", "tokenizers"),
     "webencodings",
 )
 

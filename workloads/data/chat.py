@@ -12,23 +12,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from workloads.data import reasoning
-from workloads.data.chat_template import (
-    ANSWER,
-    CALL,
-    MARK,
-    PLAIN_TEMPLATE,
-    QUESTION,
-    REASONING,
-    TOOLS,
-    ChatTemplate,
-    unescape_marks,
-)
+from workloads.data.chat_template import ANSWER, CALL, MARK, QUESTION, REASONING, TOOLS, ChatTemplate, unescape_marks
 from workloads.data.conversation import Conversation, Message
 from workloads.data.faults import BadRow
 from workloads.data.tokenizer import Vocabulary
 from workloads.errors import InputError
-
-__all__ = ["PLAIN_TEMPLATE", "Chat", "Text"]
 
 _TYPED_REASONING = re.compile(r"\s*<think>\s*(\S.*?)\s*</think>\s*(.*)", re.DOTALL)
 _EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")

@@ -18,7 +18,7 @@ from workloads.artifacts.results import Manifest
 from workloads.artifacts.serving import TEMPLATE_FILE
 from workloads.errors import InputError, JobError, Reason
 from workloads.serving import endpoint_check, fingerprint, protocol, vllm
-from workloads.serving.engine import MODEL_NAME, Adapter, Engine, EngineSpec
+from workloads.serving.engine import MAX_RANKS, MODEL_NAME, Adapter, Engine, EngineSpec
 from workloads.storage.store import Store
 from workloads.trainer.model_files import TOKENIZER_CONFIG
 
@@ -75,7 +75,7 @@ def spec_for(results: Sequence[ServedResult]) -> EngineSpec:
     return EngineSpec(
         model=first.model,
         revision=first.revision,
-        max_rank=min(allowed for allowed in vllm.MAX_RANKS if allowed >= rank),
+        max_rank=min(allowed for allowed in MAX_RANKS if allowed >= rank),
         # One place stays free for when an alias moves.
         max_adapters=FEW_ADAPTERS_IN_A_BATCH if len(results) < FEW_ADAPTERS_IN_A_BATCH else MAX_ADAPTERS_IN_A_BATCH,
         mixed_experts=any(result.adapts_experts for result in results),
@@ -155,7 +155,7 @@ class Catalog:
             partial = folder / f"{result.engine_name}.partial"
             shutil.rmtree(partial, ignore_errors=True)
             ResultReference.find(self._store, result.url).fetch(partial).rename(own)
-        return Adapter(result.engine_name, result.url, own, result.adapts_experts)
+        return Adapter(result.engine_name, own, result.adapts_experts)
 
     def check(self, result: ServedResult, engine: Engine) -> None:
         """Holds `engine` to the fingerprint of `result`, with the fields that callers' requests get.
@@ -191,8 +191,8 @@ def _obstacle(config: Mapping[str, Any], rank: int, manifest: Manifest | None) -
         return "is no plain LoRA adapter"
     if config.get("trainable_token_indices") or (manifest and manifest.serving.own_tokenizer):
         return "has other tokens than its base model"
-    if rank > vllm.MAX_RANKS[-1]:
-        return f"has rank {rank}, and adapters are served up to rank {vllm.MAX_RANKS[-1]}"
+    if rank > MAX_RANKS[-1]:
+        return f"has rank {rank}, and adapters are served up to rank {MAX_RANKS[-1]}"
     return None
 
 

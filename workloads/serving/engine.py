@@ -13,6 +13,8 @@ from workloads.serving.fingerprint_gaps import Precision
 
 MODEL_NAME = "model"
 """The name under which an engine serves its model without an adapter."""
+MAX_RANKS = (16, 32, 64, 128, 256, 320, 512)
+"""The values of vLLM's --max-lora-rank, from its default upward."""
 
 
 class EngineSpec(BaseModel):
@@ -44,8 +46,6 @@ class Adapter:
 
     name: str
     """Its name in the engine. One name never stands for two sets of weights, and it is safe as a folder's name."""
-    url: str
-    """The result's folder in its store."""
     folder: Path
     """A copy on the gateway's disk, checked against the result's manifest."""
     mixed_experts: bool = False

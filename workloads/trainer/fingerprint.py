@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from workloads.errors import JobError, Reason
 from workloads.trainer import device as devices
-from workloads.trainer import evaluation, memory
+from workloads.trainer import evaluation, generation, memory
 from workloads.trainer import model as models
 from workloads.trainer.contract import is_adapter
 
@@ -114,26 +114,10 @@ class Recorder:
         return any(".lora_" not in name for name in models.adapter_keys(self._result))
 
     def _generate(self, model: PreTrainedModel, prompts: Sequence[list[int]]) -> list[list[int]]:
-        width, ends = max(map(len, prompts)), self._end_tokens
-
-        def padded(rows: Sequence[list[int]]) -> torch.Tensor:
-            return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self._device)
-
-        room = getattr(model.config.get_text_config(), "max_position_embeddings", width + ANSWER_TOKENS) - width
-        settings = GenerationConfig(
-            max_new_tokens=min(ANSWER_TOKENS, max(room, 1)),
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,
-            use_cache=True,
-            eos_token_id=ends or None,
-            pad_token_id=ends[0] if ends else 0,
-        )
-        mask = padded([[1] * len(prompt) for prompt in prompts])
-        output = model.generate(padded(prompts), settings, attention_mask=mask)  # type: ignore[operator]
+        ends = self._end_tokens
         return [
             ids[: next((place + 1 for place, token in enumerate(ids) if token in ends), None)]
-            for ids in output[:, width:].tolist()
+            for ids in generation.generate_greedily(model, prompts, ANSWER_TOKENS, ends, self._device)
         ]
 
     @torch.no_grad()

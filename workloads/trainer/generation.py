@@ -98,7 +98,8 @@ def answer(
     while waiting:
         batch = waiting[: max(1, tokens // (len(prompts[waiting[0]]) + length))]
         try:
-            written |= zip(batch, _batch(model, reader, [prompts[i] for i in batch], length, device), strict=True)
+            completions = generate_greedily(model, [prompts[i] for i in batch], length, reader.end_tokens, device)
+            written |= zip(batch, map(reader.read, completions), strict=True)
             del waiting[: len(batch)]
             continue
         except torch.OutOfMemoryError:
@@ -109,24 +110,26 @@ def answer(
     return [written[index] for index in range(len(prompts))]
 
 
-def _own_end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    known = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
-    return list(dict.fromkeys(int(end) for end in known if end is not None))
+def generate_greedily(
+    model: PreTrainedModel, prompts: Sequence[list[int]], length: int, end_tokens: list[int], device: torch.device
+) -> list[list[int]]:
+    """Continues `prompts` as one batch, with transformers' `generate`.
 
+    Args:
+        model: The model, in evaluation mode.
+        prompts: The token ids of each prompt.
+        length: The most tokens in an answer.
+        end_tokens: The ids that end an answer.
+        device: Where the model computes.
 
-def _batch(
-    model: PreTrainedModel,
-    reader: AnswerReader,
-    prompts: list[list[int]],
-    length: int,
-    device: torch.device,
-) -> list[Written]:
+    Returns:
+        The ids of each answer, padded after its end token to the length of the longest.
+    """
     width = max(map(len, prompts))
 
-    def padded(rows: list[list[int]]) -> torch.Tensor:
+    def padded(rows: Sequence[list[int]]) -> torch.Tensor:
         return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=device)
 
-    ends = reader.end_tokens
     room = getattr(model.config.get_text_config(), "max_position_embeddings", width + length) - width
     output = model.generate(  # type: ignore[operator]
         input_ids=padded(prompts),
@@ -137,7 +140,12 @@ def _batch(
         num_beams=1,
         repetition_penalty=1.0,
         use_cache=True,
-        eos_token_id=ends or None,
-        pad_token_id=ends[0] if ends else 0,
+        eos_token_id=end_tokens or None,
+        pad_token_id=end_tokens[0] if end_tokens else 0,
     )
-    return [reader.read(ids) for ids in output[:, width:].tolist()]
+    return output[:, width:].tolist()
+
+
+def _own_end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    known = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
+    return list(dict.fromkeys(int(end) for end in known if end is not None))

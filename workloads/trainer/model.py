@@ -27,7 +27,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 from transformers.utils.quantization_config import Mxfp4Config
 
-from workloads.data.chat import PLAIN_TEMPLATE
+from workloads.data.chat_template import PLAIN_TEMPLATE
 from workloads.errors import InputError, JobError, require_extra
 from workloads.trainer import hub_kernels, targets
 from workloads.trainer.tensor_names import ADAPTER_WEIGHTS

@@ -108,7 +108,7 @@ class StandinCatalog:
     def fetch(self, result, folder):
         (folder / result.engine_name).mkdir(exist_ok=True)
         self.folder = folder
-        return Adapter(result.engine_name, result.url, folder / result.engine_name)
+        return Adapter(result.engine_name, folder / result.engine_name)
 
     def check(self, result, engine):
         self.checked.append(result.name)

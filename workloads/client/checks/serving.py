@@ -5,11 +5,8 @@ from dataclasses import dataclass, field
 
 from workloads.client.checks import architecture
 from workloads.config.job import Job
+from workloads.serving.engine import MAX_RANKS
 from workloads.trainer.targets import Kind
-
-DEFAULT_MAX_RANK = 16
-MAX_RANKS = (DEFAULT_MAX_RANK, 32, 64, 128, 256, 320, 512)
-"""The values of --max-lora-rank, from its default upward."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ def describe(
         return Serving(f"{vllm} takes adapters up to rank {MAX_RANKS[-1]}. {merge}", supported=False)
 
     flags, options = [], {}
-    if job.lora_rank > DEFAULT_MAX_RANK:
+    if job.lora_rank > MAX_RANKS[0]:
         flags += ["--max-lora-rank", str(min(rank for rank in MAX_RANKS if rank >= job.lora_rank))]
     if Kind.EXPERTS in kinds and name not in known["stacked_experts"]:
         flags.append("--enable-mixed-moe-lora-format")

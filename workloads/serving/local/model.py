@@ -12,6 +12,7 @@ import torch
 import transformers
 from peft import PeftModel
 
+from workloads.artifacts.fingerprint import PART_OF_A_CHARACTER
 from workloads.serving.engine import MODEL_NAME
 from workloads.serving.local.requests import ChatRequest, CompletionRequest, Request
 from workloads.serving.protocol import ApiError
@@ -20,7 +21,6 @@ from workloads.trainer import model as models
 
 _DEFAULT_CONTEXT = 4096
 _GREEDY_BELOW = 1e-5
-_PART_OF_A_CHARACTER = "\ufffd"
 
 
 class Step(NamedTuple):
@@ -202,7 +202,7 @@ class _Answer:
     def __init__(self, model: Model, request: Request, prompt: list[int]) -> None:
         self._model, self._request = model, request
         self._ids = prompt[-8:]  # whether a token starts with a space depends on what is before it
-        self._start = self._sent = len(self._text().rstrip(_PART_OF_A_CHARACTER))
+        self._start = self._sent = len(self._text().rstrip(PART_OF_A_CHARACTER))
 
     def extend(self, tokens: list[int], *, is_last: bool) -> tuple[str, bool]:
         """Returns the text that can be sent now, and whether a stop text follows it."""
@@ -212,7 +212,7 @@ class _Answer:
         if found or is_last:
             end = min(found, default=len(text))
         else:
-            end = max(self._sent, len(text.rstrip(_PART_OF_A_CHARACTER)) - max(map(len, stops), default=1) + 1)
+            end = max(self._sent, len(text.rstrip(PART_OF_A_CHARACTER)) - max(map(len, stops), default=1) + 1)
         new, self._sent = text[self._sent : end], end
         return new, bool(found)
 

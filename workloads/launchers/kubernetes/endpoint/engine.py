@@ -25,6 +25,8 @@ from workloads.launchers.kubernetes.pods import QUEUE_LABEL
 log = logging.getLogger(__name__)
 
 FIRST_BACKOFF_SECONDS, LONGEST_BACKOFF_SECONDS = 10, 6 * 3600
+NORMAL_STARTUP = (Cause.NO_PODS, Cause.UNSCHEDULED, Cause.STARTING_PODS, Cause.STARTING_RAY)
+"""The causes that say no more than that a pod is starting. Their own words are about jobs."""
 _RENEWAL_SECONDS = 60
 _LOG_LINES_KEPT = "40"
 
@@ -234,7 +236,7 @@ def events_of(api: Api, objects: Sequence[Object]) -> list[Object]:
 
 def _starting(pods: Sequence[Object], events: Sequence[Object]) -> Wait:
     finding = pending.combined(pending.pending_reason(pods, events, None, False), pending.fault(pods, events))
-    if finding.cause in (Cause.NO_PODS, Cause.UNSCHEDULED, Cause.STARTING_PODS, Cause.STARTING_RAY):
+    if finding.cause in NORMAL_STARTUP:
         return WAKING
     return Wait(finding.reason, f"The endpoint is waking. Its engine: {finding}.", 30)
 

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from workloads.errors import InputError, Reason, UnavailableError
 from workloads.launchers.kubernetes import pending
 from workloads.launchers.kubernetes.api import Api, Object, RefusedError
-from workloads.launchers.kubernetes.causes import Cause, Finding
-from workloads.launchers.kubernetes.endpoint.engine import events_of, owned_by
+from workloads.launchers.kubernetes.causes import Cause
+from workloads.launchers.kubernetes.endpoint.engine import NORMAL_STARTUP, events_of, owned_by
 from workloads.launchers.kubernetes.endpoint.manifests import code_name
 from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL, GATEWAY, ROLE_LABEL, gateway_name, selector
 from workloads.launchers.kubernetes.endpoint.summary import Part
@@ -131,7 +131,8 @@ class Endpoints:
         if fault := pending.fault(pods, events, datetime.now(UTC)):
             restarts = sum(each["restartCount"] for each in pods[0]["status"].get("containerStatuses", []))
             return PendingReason(fault.finding, terminal=fault.terminal or restarts >= pending.MOST_RESTARTS)
-        return PendingReason(_of_a_gateway(pending.pending_reason(pods, events, None, False).finding))
+        finding = pending.pending_reason(pods, events, None, False).finding
+        return PendingReason(_GATEWAY_STARTS if finding.cause in NORMAL_STARTUP else finding)
 
     def logs(self, deployment: Object, *, follow: bool) -> Iterator[str]:
         """Yields the output of an endpoint's pods, each line after its pod's role. `follow` goes on until it ends."""
@@ -176,11 +177,6 @@ class Endpoints:
 def name_of(deployment: Object) -> str:
     """Returns the name of the endpoint that a Deployment stands for."""
     return str(deployment["metadata"]["labels"][ENDPOINT_LABEL])
-
-
-def _of_a_gateway(finding: Finding) -> Finding:
-    plain = (Cause.NO_PODS, Cause.UNSCHEDULED, Cause.STARTING_PODS, Cause.STARTING_RAY)
-    return _GATEWAY_STARTS if finding.cause in plain else finding
 
 
 def _configmaps(pod: Object) -> list[str]:
