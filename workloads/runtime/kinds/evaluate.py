@@ -34,6 +34,7 @@ def _lead(attempt: Attempt[EvaluateSpec]) -> None:
 def work(attempt: Attempt[EvaluateSpec]) -> None:
     """Does one worker's part of the evaluation. Rank 0 also scores the answers, and stores the findings."""
     from workloads.data.dataset import validation_set
+    from workloads.data.new_tokens import mark_as_new
     from workloads.trainer import device, evaluation
 
     device.find(attempt.job.device)
@@ -51,6 +52,8 @@ def work(attempt: Attempt[EvaluateSpec]) -> None:
         reporter.phase(f"fetching {job.model} and {reference.url}", Phase.MODEL)
         base, result = hub.fetch(job.model, job.revision, weights=True).folder, reference.fetch(scratch / "result")
         base = with_tokenizer_of(reference.store, base, scratch / "model")
+        if reference.manifest:
+            mark_as_new(reference.manifest.settings.get("special_tokens") or (), base_files, base)
         reporter.phase(f"measuring both on {sample.counts['eval_rows']:,} rows", Phase.WORK)
         before, after = evaluation.compare(job, base, result, validation, reporter.note)
         if journal is None:
