@@ -20,6 +20,7 @@ from workloads.client.run import Run
 from workloads.client.status import Status
 from workloads.config.job import DATA_KEYS, INTERNAL_KEYS
 from workloads.config.kinds import KINDS, TrainSpec
+from workloads.config.recipe import Recipe
 from workloads.errors import InputError, JobError
 from workloads.evaluation import report
 from workloads.evaluation.formatting import format_score
@@ -30,6 +31,7 @@ from workloads.storage.store import Store
 MOST_RUNS = 16
 MISSING = "-"
 _NOT_COMPARED = {"name", "configmap_name", "env", "version", *INTERNAL_KEYS}
+_ONLY_IN_TRAINING = {"alias", *Recipe.model_fields} - {"model", "revision", "precision", "quantize"}
 _UPLOAD = re.compile(rf".*/{RUNS}/[^/]+/(?:{'|'.join(DATA_KEYS)})/[0-9a-f]{{16}}(?:/(.+))?")
 
 
@@ -96,7 +98,7 @@ class Comparison:
             found.append(
                 f"These runs were measured on different rows, or with different tokens: "
                 f"{' against '.join(map(', '.join, groups.values()))}. Their scores do not compare. "
-                "Run `evaluate` on each, with the same --data."
+                "Run `evaluate` on each, with the same --data, which none of them was trained on."
             )
         if unknown:
             found.append(f"No validation rows are stored for {', '.join(unknown)}, so they may not be the same rows.")
@@ -224,6 +226,9 @@ def _settings(folder: RunFolder, manifest: Manifest | None) -> dict[str, Any]:
         spec = KINDS[frozen.kind].spec if frozen else TrainSpec
         stored = stored and spec.thaw(stored, frozen.inputs if frozen else {}).job.model_dump(mode="json")
     settings = {key: value for key, value in stored.items() if key not in _NOT_COMPARED}
+    if frozen and not manifest and (result := frozen.inputs.get("result")):  # it trained nothing
+        settings = {key: settings[key] for key in settings.keys() - _ONLY_IN_TRAINING}
+        settings["result"] = result.rpartition("/")[2]
     for key in DATA_KEYS:  # each submission has a copy of its own
         if upload := _UPLOAD.fullmatch(str(settings.get(key))):
             settings[key] = f"{upload[1] or 'a folder'} (uploaded)"
