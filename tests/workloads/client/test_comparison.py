@@ -5,7 +5,7 @@ import pytest
 from tests.workloads.evaluation.test_report import HOSTILE, Page
 from tests.workloads.stored_runs import StoredRuns
 from workloads.artifacts.documents import now
-from workloads.artifacts.runs import HELD_OUT, Heartbeat
+from workloads.artifacts.runs import HELD_OUT, FrozenJob, Heartbeat, RunFolder, new_submission_id
 from workloads.artifacts.verify import deep
 from workloads.client import Client
 from workloads.errors import InputError
@@ -93,3 +93,11 @@ def test_the_command_takes_aliases_and_keeps_users_text_as_text(stored, tmp_path
 def test_too_few_too_many_or_unknown_jobs_are_refused(client, names):
     with pytest.raises(InputError):
         client.compare(*names)
+
+
+def test_an_evaluate_job_shows_the_result_that_it_measured_and_no_training_settings(stored, client):
+    for name, rank in {"first": 4, "second": 16}.items():
+        inputs = {"result": stored.store.url_of(f"lora/{name}"), "chosen": []}
+        job = FrozenJob(id=new_submission_id(), kind="evaluate", settings={"lora_rank": rank}, inputs=inputs)
+        RunFolder(stored.store, f"of-{name}").freeze(job, 0)
+    assert client.compare("of-first", "of-second").settings == {"result": {"of-first": "first", "of-second": "second"}}
