@@ -61,7 +61,7 @@ def test_the_model_learns_to_write_new_tokens(tune, tiny_model_of, keys, method,
     assert AutoTokenizer.from_pretrained(tuned.adapter).encode("".join(ADDED)) == [WORDS, WORDS + 1]
     assert answers("tuned", keys) == {ANSWER}
     evaluated = succeeded(Client().evaluate("tuned").wait())
-    assert evaluated.metrics["loss"]["after"] == pytest.approx(tuned.eval_loss["after"], abs=1e-4)
+    assert evaluated.metrics["loss"] == pytest.approx(tuned.eval_loss, abs=1e-4)
     assert manifest(tuned)["serving"]["needs_merge"] == (method == "lora")
     if method == "lora":
         stored = load_file(Path(tuned.adapter, "adapter_model.safetensors"))
