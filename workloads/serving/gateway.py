@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,6 @@ def run(
     engines: EngineFactory,
     *,
     key: str,
-    environ: Mapping[str, str] | None = None,
     previous: GatewayStatus | None = None,
     on_status: Callable[[GatewayStatus], None] = lambda status: None,
     on_listening: Callable[[str], None] = lambda url: None,
@@ -60,7 +59,6 @@ def run(
         settings: What it serves, and where it listens.
         engines: Makes its engines.
         key: The API key that callers need.
-        environ: Variables that open the store, in place of this process's own.
         previous: The last status before a restart. An idle endpoint stays idle, and each name keeps its fallback.
         on_status: Is called in a thread with each new status, and again if it raises an error.
         on_listening: Is given the gateway's address, without /v1.
@@ -76,7 +74,7 @@ def run(
         stop = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        catalog = Catalog(open_store(settings.store, environ, wait_out_outages=False))
+        catalog = Catalog(open_store(settings.store, wait_out_outages=False))
         options: dict[str, Any] = {"previous": previous, "on_status": on_status, "is_taking_over": is_taking_over}
         async with listening(settings, catalog, engines, key=key, drain_timeout=drain_timeout, **options) as url:
             on_listening(url)
