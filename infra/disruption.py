@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
@@ -36,6 +37,7 @@ from workloads.launchers.kubernetes.endpoint.names import ENDPOINT_LABEL
 from workloads.launchers.kubernetes.endpoint.summary import Summary
 from workloads.launchers.kubernetes.parts import OWNER
 from workloads.launchers.kubernetes.pods import JOB_LABEL
+from workloads.llm_training.terminal import printable
 
 FORCE = "TUNEYARD_FORCE"
 """The variable that lets a disruptive change through. `tuneyard up --force` sets it."""
@@ -61,7 +63,7 @@ def node_shapes(plan: Plan) -> dict[str, str]:
 
 
 def refuse_to_disrupt(kube: Kube, plan: Plan, shapes_before: Mapping[str, str]) -> None:
-    """Checks a change against the cluster's jobs, unless it is forced. It changes nothing.
+    """Checks a change against the cluster's jobs. For a forced one it only warns. It changes nothing.
 
     Args:
         kube: The cluster.
@@ -71,7 +73,13 @@ def refuse_to_disrupt(kube: Kube, plan: Plan, shapes_before: Mapping[str, str]) 
     Raises:
         InputError: If jobs or pods would be harmed. It names them.
     """
-    if not _is_forced() and (found := disruptions(kube, plan, shapes_before)):
+    found = disruptions(kube, plan, shapes_before)
+    if _is_forced():
+        for each in found:
+            print(
+                printable(f"warning: {each.name} {each.harm}{'. It is ended' if each.to_end else ''}."), file=sys.stderr
+            )
+    elif found:
         lines = [f"  {each.name} {each.harm}" for each in found[:_MOST_NAMED]]
         lines += [f"  and {len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
         advice = (

@@ -9,7 +9,7 @@ from infra.disruption import gpu_pods, node_shapes
 from infra.endpoints import endpoints_in
 from infra.kube import Access, Kube, UnreachableError, identity, reference, wait_until_gone
 from infra.ownership import StateId, refuse_other_state
-from infra.plan import Manifest, Plan
+from infra.plan import Manifest, Plan, seaweed
 from infra.plan.charts import OPERATORS
 from infra.plan.parts import OWNER_LABEL
 from infra.queued import conditions, endpoint_of, has_ended, job_of, owned, place_of, workloads_in
@@ -289,6 +289,8 @@ def _summary(deployment: Deployment, inside: ClusterContents, lost: list[str] | 
     if lost is None:
         stays += [f"{url}, with its adapters and data" for url in (outline.store, *outline.team_stores)]
         stays += outline.stays
+        if seaweed.serves(outline.store):
+            stays += ["The cluster serves the store, so no command can read its results or usage until the next `up`."]
     else:
         goes += [*outline.stays, "the stores of all teams, former ones too, and all usage records"]
         goes += [f"{outline.store}, for good, with these results: {', '.join(lost) or 'none'}"]

@@ -11,6 +11,7 @@ from infra.plan.stores import controller_namespace
 from infra.store import reach_store
 from infra.terraform.deployment import last_applied
 from infra.terraform.objects import releases
+from queues.budgets import BudgetNotice
 from workloads.config.record import Record
 from workloads.errors import TuneyardError
 from workloads.storage.folder import NotMountedError
@@ -106,7 +107,10 @@ def _objects(plan: Plan, kube: Kube) -> Iterator[Finding]:
         yield Finding("objects", f"missing: {', '.join(missing)}", _remake(plan, missing))
     else:
         yield Finding("objects", f"all {len(found)} are there")
-    yield from (_queue(live) for live in found.values() if live and live["kind"] == "ClusterQueue")
+    local = {live["spec"]["clusterQueue"]: live for live in found.values() if live and live["kind"] == "LocalQueue"}
+    for live in found.values():
+        if live and live["kind"] == "ClusterQueue":
+            yield _queue(live, local.get(live["metadata"]["name"]))
 
 
 def _remake(plan: Plan, identities: list[str]) -> str:
@@ -119,13 +123,17 @@ def _remake(plan: Plan, identities: list[str]) -> str:
     return f"{'While no job runs, run' if holders and last_applied() else 'Run'}: {repair(*holders)}"
 
 
-def _queue(queue: Manifest) -> Finding:
+def _queue(queue: Manifest, local: Manifest | None) -> Finding:
+    """A team's queue that is held on purpose is no fault, but it admits nothing."""
     subject = f"queue {queue['metadata']['name']}"
     active = next((c for c in queue.get("status", {}).get("conditions", []) if c["type"] == "Active"), None)
     if active is None:
         return Finding(subject, "has not been seen by Kueue", "Check that Kueue is running.")
     if active["status"] == "True":
-        return Finding(subject, "admits jobs")
+        if local is None or local["spec"].get("stopPolicy", "None") == "None":
+            return Finding(subject, "admits jobs")
+        notice = BudgetNotice.on(local)
+        return Finding(subject, str(notice) if notice and notice.is_spent else "is held by an administrator")
     stopped = queue["spec"].get("stopPolicy", "None") != "None"
     fix = "Set its spec.stopPolicy to None." if stopped else f"Run: {repair()}"
     return Finding(subject, active["message"].rstrip("."), fix)

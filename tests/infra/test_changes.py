@@ -144,6 +144,8 @@ def test_removed_users_job_and_endpoint_are_named_and_a_forced_change_ends_only_
     plan = plan_of(tmp_path, platform(users=["ann"]))
     assert harms(kube, plan) == dict.fromkeys(["amys in b", idle_endpoint], "belongs to amy, who would be removed")
     monkeypatch.setenv(disruption.FORCE, "1")
+    assert gate_refusals(kube, plan, STATE) == []
+    assert "warning: amys in b belongs to amy, who would be removed. It is ended." in capsys.readouterr().err
     GateProvider().update("gate", {}, {"access": kube.access.to_json(), "file": str(plan.file)})
     assert bed.kubectl("get", "jobs,deployments", "-n", "ray", "-o", "name").split() == [
         "job.batch/running",

@@ -226,7 +226,13 @@ def _as_member(job: Job, platform: Record, destination_of: Callable[[Job], Desti
         place = {"namespace": known.namespace, "store": known.store, "store_secret": known.store_secret}
         destination = destination_of(job.model_copy(update=place))
         # This machine's copy of the record may be older than the budgets, or than the controller.
-        published = destination.api.get("ConfigMap", record.CONFIGMAP)
+        try:
+            published = destination.api.get("ConfigMap", record.CONFIGMAP)
+        except RefusedError as error:
+            if error.status != 403:
+                raise
+            fix = "If your teams have changed, run `connect` again"
+            raise InputError(f"you may no longer use namespace {known.namespace}. {fix}.", Reason.FORBIDDEN) from None
         own = Record.from_configmap(published) if published else known
         if own.usage and own.queues and not schemes.claim_of(own.usage):
             folders[own.namespace] = UsageFolder(open_store(own.usage, destination.store_environ))
