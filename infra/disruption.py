@@ -76,9 +76,8 @@ def refuse_to_disrupt(kube: Kube, plan: Plan, shapes_before: Mapping[str, str]) 
     found = disruptions(kube, plan, shapes_before)
     if _is_forced():
         for each in found:
-            print(
-                printable(f"warning: {each.name} {each.harm}{'. It is ended' if each.to_end else ''}."), file=sys.stderr
-            )
+            fate = " It is ended." if each.to_end else ""
+            print(printable(f"warning: {each.name} {each.harm}.{fate}"), file=sys.stderr)
     elif found:
         lines = [f"  {each.name} {each.harm}" for each in found[:_MOST_NAMED]]
         lines += [f"  and {len(found) - _MOST_NAMED} more"] if len(found) > _MOST_NAMED else []
@@ -123,8 +122,10 @@ def _remains(kube: Kube, ended: Manifest) -> Iterator[Manifest]:
     """Yields what is left of a Workload or of an endpoint's Deployment: itself, and its pods."""
     if live := kube.get(ended):
         yield live
-    metadata = pod_metadata(ended) if ended["kind"] == "Workload" else ended["metadata"]
-    if name := metadata["labels"].get(JOB_LABEL):
+    is_workload = ended["kind"] == "Workload"
+    if is_workload and endpoint_of(ended):  # its gateway stays, and starts another engine
+        return
+    if name := (pod_metadata(ended) if is_workload else ended["metadata"])["labels"].get(JOB_LABEL):
         pods = kube.list("v1", "Pod", ended["metadata"]["namespace"], f"{JOB_LABEL}={name}")
         yield from (pod for pod in pods if not has_stopped(pod))
 
@@ -142,7 +143,8 @@ def _jobs(kube: Kube, plan: Plan, replaced: Collection[str]) -> Iterator[Disrupt
     after = Ledger(planned("ClusterQueue"), planned("ResourceFlavor"))
     queues = {place_of(queue): queue["spec"]["clusterQueue"] for queue in planned("LocalQueue")}
     pools = {flavor["metadata"]["name"] for flavor in after.flavors}.difference(replaced)
-    live_queues, leaving, named = owned(kube, "LocalQueue", name), leavers(kube, plan), set()
+    live_queues, leaving = owned(kube, "LocalQueue", name), leavers(kube, plan)
+    ended: set[tuple[str, str | None]] = set()
 
     def worst(harm: Disruption | None, words: str, found: Manifest, metadata: Manifest) -> Disruption | None:
         """What a removed person has started would keep the namespace's store open to them, so it has to end."""
@@ -155,10 +157,10 @@ def _jobs(kube: Kube, plan: Plan, replaced: Collection[str]) -> Iterator[Disrupt
         metadata = gateway["metadata"]
         queue = queues.get((metadata["namespace"], str(summary.queue)))
         if harm := worst(_harm_to_endpoint(words, gateway, summary, queue, before, after), words, gateway, metadata):
-            named.add((metadata["namespace"], metadata["labels"][ENDPOINT_LABEL]))
+            ended |= {(metadata["namespace"], metadata["labels"][ENDPOINT_LABEL])} if harm.to_end else set()
             yield harm
     for workload in workloads_in(kube, live_queues):
-        if not (has_ended(workload) or (workload["metadata"]["namespace"], endpoint_of(workload)) in named):
+        if not (has_ended(workload) or (workload["metadata"]["namespace"], endpoint_of(workload)) in ended):
             harm = next(_harm_to(workload, queues.get(queue_of(workload)), pools, before, after), None)
             if harm := worst(harm, described(workload), workload, pod_metadata(workload)):
                 yield harm

@@ -18,7 +18,8 @@ def leavers(kube: Kube, plan: Plan) -> dict[str, set[str]]:
 
     A namespace that gains a group has none, since nothing says who is in that group.
     """
-    planned, found = {each["metadata"]["namespace"]: each for each in bindings(plan)}, {}
+    planned = {each["metadata"]["namespace"]: each for each in bindings(plan)}
+    found: dict[str, set[str]] = {}
     for live in kube.list(f"{RBAC}/v1", "RoleBinding", selector=f"{OWNER_LABEL}={plan.platform.name}"):
         after = planned.get(namespace := live["metadata"]["namespace"], {})
         if _is_of_submitters(live) and _subjects(after, "Group") <= _subjects(live, "Group"):
