@@ -78,6 +78,8 @@ class ResultReference:
         found = cls(own, integrity.read_manifest(own))
         if found.manifest is None and reference in names and store.read(f"runs/{reference}/job.json"):
             raise InputError(f"{reference} has no verified result. `status {reference}` says why.")
+        if found.manifest is None and reference in names and not own.list(limit=1):  # SeaweedFS lists an emptied folder
+            raise InputError(f'there is no result "{reference}" in {store.url}. `list` shows the jobs.')
         if found.manifest is None and not {ADAPTER_CONFIG, ADAPTER_WEIGHTS} <= own.list().keys():
             if own.on_disk and not Path(own.url).is_dir():
                 raise InputError(
