@@ -61,6 +61,13 @@ class Fingerprint(Document):
     special_tokens: list[int] = []
     """Those of `tokens` that a server may print as nothing."""
 
+    @property
+    def system(self) -> str:
+        """The system message with which every prompt starts, or an empty string."""
+        openings = [probe.prompt.messages[0] if probe.prompt.messages else {} for probe in self.probes]
+        found = {opening["content"] if opening.get("role") == "system" else "" for opening in openings}
+        return found.pop() if len(found) == 1 else ""
+
     def encode(self) -> bytes:
         """Returns the bytes to store, without indentation."""
         return self.model_dump_json().encode() + b"\n"

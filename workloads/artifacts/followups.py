@@ -1,10 +1,12 @@
 """The settings that evaluate, predict and merge inherit from the result that they are given."""
 
+import contextlib
 import logging
+import textwrap
 from pathlib import Path
 from typing import Any, TypeVar
 
-from workloads.artifacts import aliases
+from workloads.artifacts import aliases, fingerprint
 from workloads.artifacts.documents import DamagedError
 from workloads.artifacts.reference import ResultReference
 from workloads.artifacts.results import ResultFolder
@@ -88,6 +90,11 @@ def _for_merging(spec: FollowUpSpec, result: ResultReference) -> Inference:
 
 def _for_rows(spec: FollowUpSpec, result: ResultReference, store: Store) -> dict[str, Any]:
     job = result.asked_by(spec.job, spec.chosen, measures=spec.scores_rows)
+    if wanted_rows(spec).whole and job.system is None:
+        with contextlib.suppress(DamagedError):  # verification reports that
+            if (stored := fingerprint.read(result.store, result.manifest)) and stored.system:
+                shown = textwrap.shorten(stored.system, 200)
+                log.info('It was trained with the system message "%s". If your rows lack it, pass --system.', shown)
     held_out = None if wanted_rows(spec).whole else result.held_out(store)
     inherited = [] if "scorers" in spec.chosen else job.scorers
     gone = [scorer for scorer in inherited if (file := file_of(scorer)) and not Path(file).exists()]

@@ -13,6 +13,9 @@ import pytest
 from tests.commands import PROGRAM, until
 from tests.workloads.adapters import write_adapter
 from tests.workloads.serving.results import ANSWERS, CALL, QUESTION, streamed_answer, tool_calls, whole_answer
+from workloads.artifacts.followups import settle
+from workloads.client.followups import spec_of
+from workloads.config.kinds import PredictSpec
 from workloads.errors import InputError
 from workloads.llm_training.cli import main
 from workloads.serving.catalog import Catalog
@@ -155,6 +158,14 @@ def test_mistake_is_refused_before_an_engine_starts(trained, arguments, words, c
 def test_message_in_the_place_of_a_result_is_sent_to_standard_input(capsys):
     assert main(["chat", "Say 1."]) == 2
     assert "echo 'Say 1.' | tuneyard chat" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("keys", "is_told"), [({}, True), ({"system": "Be brief."}, False)])
+def test_predict_names_the_system_message_that_chat_would_send(trained, caplog, keys, is_told):
+    spec = spec_of(PredictSpec, "agrees", trained.client.job, {"data": "new.jsonl"} | keys)
+    with caplog.at_level("INFO", "workloads"):
+        settle(spec, trained.store)
+    assert ('system message "Be brief."' in caplog.text) is is_told
 
 
 def test_adapter_that_vllm_cannot_load_is_sent_to_merge(trained, tmp_path):
