@@ -19,6 +19,8 @@ from workloads.trainer.contract import EvaluationResults
 
 _SIDES = ("before", "after")
 _ROUNDING = 1e-5
+_MOST_NEW_RUNAWAYS = 0.25
+"""The share of all answers by which training on a reward may raise those that never end."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Comparison:
     answers: list[dict[str, Any]]
     """Each answered row, with both models' answers and their scores."""
     counts: AnswerCounts
+    cut_off_before: int = 0
+    """How many of the other model's answers reached the token limit."""
 
 
 class Objection(NamedTuple):
@@ -104,6 +108,7 @@ def compare(
         metrics={name: Metric(before=found[name][0], after=found[name][1]) for name in wanted},
         answers=answers,
         counts=AnswerCounts(answered=len(answers), cut_off=len(cut_off), scorer_failures=failures),
+        cut_off_before=len(before.cut_off),
     )
 
 
@@ -115,6 +120,10 @@ def reward(scorers: Scorers, answer: str, row: Row) -> float | None:
 def objection(job: Job, comparison: Comparison) -> Objection | None:
     """Returns why the result of `job` must not be published, or None if it may be."""
     found = [Objection(Reason.NOT_IMPROVED, text) for text in _setbacks(job, comparison.metrics)]
+    now, before, answered = comparison.counts.cut_off, comparison.cut_off_before, comparison.counts.answered
+    if job.traits.needs_reward and now - before > _MOST_NEW_RUNAWAYS * answered:
+        text = f"it has unlearned how to stop: {now:,} of {answered:,} answers reached the token limit"
+        found.append(Objection(Reason.NOT_IMPROVED, f"{text}, and {before:,} did before training"))
     found += (Objection(Reason.REQUIREMENT_NOT_MET, text) for text in job.unmet(_tuned_values(comparison.metrics)))
     # Where the scorers decide whether the result is better, the figure that it must beat has to be whole too.
     failed = _failures(comparison.counts, list(comparison.counts.scorer_failures), also_before=job.traits.needs_reward)

@@ -14,12 +14,13 @@ CODE = {"a.py": "def number(answer, row): return float(answer)"}
 SCORERS = ["a.py:number"]
 
 
-def compared(before, after, loss=1.0, **keys):
+def compared(before, after, loss=1.0, cut_off=(0, 0), **keys):
     """A job whose scorer fails on any answer that is no number, and its comparison of two lists of answers."""
     job = Job(scorers=SCORERS, **keys)
     cases = [Case([1], 1, Row(f"line {n}", [{"role": "user", "content": "?"}])) for n in range(len(after))]
     validation = ValidationSet([Example(np.array([1, 2]), np.array([False, True]))], cases)
-    results = EvaluationResults(2.0, before), EvaluationResults(loss, after)
+    old, new = (list(range(count)) for count in cut_off)
+    results = EvaluationResults(2.0, before, cut_off=old), EvaluationResults(loss, after, cut_off=new)
     return job, metrics.compare(job, validation, *results, Scorers(SCORERS, CODE))
 
 
@@ -40,6 +41,14 @@ def test_a_scorer_that_fails_only_before_training_has_no_value_there_and_holds_n
 def test_a_reward_does_not_count_as_improved_over_failures():
     job, comparison = compared(["oops", "0"], ["1", "1"], method="grpo")
     assert metrics.objection(job, comparison).reason == Reason.SCORER_FAILED
+
+
+def test_a_higher_reward_is_held_back_if_the_model_has_unlearned_how_to_stop():
+    def objection(*cut_off):
+        return metrics.objection(*compared(["0"] * 8, ["1"] * 8, cut_off=cut_off, method="grpo"))
+
+    assert "4 of 8 answers reached the token limit, and 1 did before" in objection(1, 4).text
+    assert (objection(0, 2), objection(8, 8)) == (None, None)
 
 
 def test_a_requirement_is_not_met_by_the_answers_that_happened_to_be_scored():

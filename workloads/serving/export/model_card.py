@@ -85,7 +85,7 @@ def _training(manifest: Manifest) -> Iterator[str]:
 def _scores(manifest: Manifest) -> Iterator[str]:
     if not (manifest.data and manifest.results):
         return
-    rows = [
+    rows: list[tuple[str, ...]] = [
         (_code(name), format_score(metric.before), format_score(metric.after))
         for name, metric in manifest.results.metrics.items()
     ]

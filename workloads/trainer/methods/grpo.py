@@ -47,6 +47,26 @@ def without_failures(prompts: list[str], scores: list[float | None]) -> list[flo
     return [worst.get(prompt, 0) if score is None else score for prompt, score in zip(prompts, scores, strict=True)]
 
 
+def without_runaways(prompts: list[str], rewards: list[float], complete: list[bool]) -> list[float]:
+    """Returns rewards under which an answer that ran to the token limit earns nothing, if another to its prompt ended.
+
+    Most scorers overlook what follows the part that they read, so nothing else keeps a model from unlearning to stop.
+
+    Args:
+        prompts: The prompt of each answer.
+        rewards: The reward of each answer.
+        complete: Whether the model ended each answer.
+    """
+    lowest: dict[str, float] = {}
+    for prompt, reward, is_complete in zip(prompts, rewards, complete, strict=True):
+        if is_complete:
+            lowest[prompt] = min(reward, lowest.get(prompt, 0))
+    return [
+        reward if is_complete else min(reward, lowest.get(prompt, reward))
+        for prompt, reward, is_complete in zip(prompts, rewards, complete, strict=True)
+    ]
+
+
 class _Trainer(GRPOTrainer):
     def __init__(self, setup: trl_run.Setup, end_tokens: list[int], **arguments: Any) -> None:
         self._setup, self._end_tokens = setup, end_tokens
@@ -135,9 +155,10 @@ def _trainer(setup: trl_run.Setup) -> GRPOTrainer:
 
     def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         # TRL's own text of a completion has lost its special tokens, and keeps the template's markers that are words.
-        answers = [reader.read(ids).text for ids in completion_ids]
-        scores = [score(answer, cases[int(number)].row) for number, answer in zip(prompts, answers, strict=True)]
-        return [*without_failures(prompts, scores)]
+        answers = [reader.read(ids) for ids in completion_ids]
+        scores = [score(answer.text, cases[int(number)].row) for number, answer in zip(prompts, answers, strict=True)]
+        complete = [answer.is_complete for answer in answers]
+        return [*without_runaways(prompts, without_failures(prompts, scores), complete)]
 
     setup.model.generation_config.eos_token_id = reader.end_tokens
     config = setup.config(

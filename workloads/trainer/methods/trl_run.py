@@ -240,7 +240,9 @@ class _State:
     @classmethod
     def read(cls, folder: Path) -> "_State":
         state = checkpoint.read_state(folder / _STATE)
-        return cls(EvaluationResults(**state.pop("before")), **state)
+        before = state.pop("before")
+        before.setdefault("cut_off", list(range(len(before["answers"]))))  # release 0.1 did not record which ended
+        return cls(EvaluationResults(**before), **state)
 
 
 class _Watch(TrainerCallback):

@@ -98,6 +98,18 @@ def test_an_answer_that_a_scorer_fails_on_ties_with_the_worst_to_its_prompt():
     assert grpo.without_failures(list("aaabb"), [-1, None, -5, None, None]) == [-1, -5, -5, 0, 0]
 
 
+@pytest.mark.parametrize(
+    ("rewards", "complete", "earned"),
+    [
+        ([1, 1, 0.5], [True, False, True], [1, 0, 0.5]),
+        ([-2, -1, -3], [True, False, False], [-2, -2, -3]),
+        ([1, 0.5, 0], [False, False, False], [1, 0.5, 0]),
+    ],
+)
+def test_an_answer_that_never_ends_earns_nothing_beside_one_that_does(rewards, complete, earned):
+    assert grpo.without_runaways(list("aaab"), [*rewards, 7], [*complete, False]) == [*earned, 7]
+
+
 def test_a_token_beyond_the_models_vocabulary_is_refused_by_name(tune, model_with, tmp_path):
     with pytest.raises(InputError, match=r'line 1: the token "<ticket>" has the id 2,048.* only 2,048 entries'):
         tune("unfit", model=model_with(["<ticket>"], resize=False), **rows_answered_with(TICKET, tmp_path))
