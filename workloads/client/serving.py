@@ -147,11 +147,9 @@ class Conversation:
     """
 
     def __init__(self, connection: Connection, name: str, result: ServedResult, system: str | None = None) -> None:
-        prompts = [probe.prompt for probe in result.fingerprint.probes] if result.fingerprint else []
-        openings = [prompt.messages[0] if prompt.messages else {} for prompt in prompts]
-        trained = {opening["content"] if opening.get("role") == "system" else "" for opening in openings}
-        self.system = (trained.pop() if len(trained) == 1 else "") if system is None else system
-        self.continues_text = not any(openings)
+        stored = result.fingerprint
+        self.system = (stored.system if stored else "") if system is None else system
+        self.continues_text = not (stored and any(probe.prompt.messages for probe in stored.probes))
         self._connection, self._name = connection, name
         self._turns: list[dict[str, str]] = []
 
