@@ -89,6 +89,9 @@ class Backlog:
         Returns:
             The names of the first few jobs, and the number of all of them.
         """
+        listed = self.find(workload["metadata"]["uid"])
+        if listed and _holds(listed, "QuotaReserved") and not _holds(workload, "QuotaReserved"):
+            return [], 0  # it got its quota between the two reads
         queue = workload["spec"].get("queueName", "")
         holders = [
             held for (local, cluster), held in self._holders.items() if local == queue or cluster in cluster_queues

@@ -87,6 +87,12 @@ def test_one_flavor_that_is_only_busy_means_a_wait_and_earlier_jobs_are_named():
     assert verdict.text == "waiting for 2 more GPUs in team-a, behind jobs urgent, earlier"
 
 
+def test_a_job_that_is_admitted_between_two_reads_does_not_wait_behind_itself():
+    admitted = workload(conditions=[("QuotaReserved", "True", "QuotaReserved", "")])
+    admitted["status"]["admission"] = {"clusterQueue": "team-a-cq"}
+    assert explain(workload(), Backlog([admitted]), Ledger([])).text == "queued in team-a"
+
+
 def test_a_preemptor_from_another_namespace_is_named_by_its_queue():
     message = "Preempted to accommodate a workload (UID: u, JobUID: j) due to reclamation within the cohort; "
     message += "preemptor path: /shared-cohort/team-b-cq; preemptee path: /shared-cohort/team-a-cq"
