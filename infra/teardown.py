@@ -260,6 +260,7 @@ def _results(deployment: Deployment, options: Options) -> list[str]:
         for url in outline.store, *outline.team_stores:
             store = reach_store(url, outline.namespace, deployment.access, own=outline.owns_store)
             keys = [f"{kind}/{name}" for kind in (ADAPTERS, MODELS) for name in store.folders(kind)]
+            keys = [key for key in keys if store.list(key)]  # SeaweedFS goes on listing a folder that was emptied
             results += keys if url == outline.store else map(store.url_of, keys)
         return results
     except TuneyardError as error:

@@ -13,8 +13,6 @@ VERSION = "0.30.0"
 KEY_VARIABLE = "VLLM_API_KEY"
 ENVIRON = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 """What the server's environment needs, besides its key in KEY_VARIABLE."""
-MAX_RANKS = (16, 32, 64, 128, 256, 320, 512)
-"""The values of --max-lora-rank, from its default upward."""
 MAX_SEQUENCES = 128
 """How many answers an engine writes at once. Others wait.
 
