@@ -7,6 +7,7 @@ import os
 import torch
 
 from workloads.errors import JobError
+from workloads.trainer import heap
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -85,7 +86,9 @@ def seed(device: torch.device, value: int) -> None:
 def release(device: torch.device) -> None:
     """Frees the memory on `device` of tensors that are no longer referenced."""
     gc.collect()
-    if device.type != "cpu":
+    if device.type == "cpu":
+        heap.trim()
+    else:
         torch.get_device_module(device).empty_cache()
 
 

@@ -7,7 +7,7 @@ import torch
 from workloads.config.methods import METHODS
 from workloads.errors import JobError, Reason
 from workloads.trainer import device as devices
-from workloads.trainer import hub_kernels
+from workloads.trainer import heap, hub_kernels
 from workloads.trainer.contract import Assignment, Outcome
 from workloads.trainer.process_group import ProcessGroup
 
@@ -27,6 +27,8 @@ def train(work: Assignment) -> Outcome | None:
     job, method = work.job, METHODS[work.job.method]
     device = devices.find(job.device)
     hub_kernels.disable()
+    if device.type == "cpu":
+        heap.keep_freed_memory()
     trainer = "workloads.trainer.search:train" if work.candidates else f"{__package__}.{method.trainer}"
     try:
         return pkgutil.resolve_name(trainer)(work, ProcessGroup.current(device))
