@@ -133,10 +133,9 @@ def require_extra(extra: str, *modules: str, otherwise: str = "") -> None:
         InputError: A module is missing. The message has the install command.
     """
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise InputError(
-            f"this needs {' and '.join(missing)}, which the base install leaves out. "
-            f"{otherwise}{otherwise and ' '}To install what is missing, run: {_install_command(extra)}"
-        )
+        fault = f"this needs {' and '.join(missing)}, which the base install leaves out."
+        fix = f"To install what is missing, run: {_install_command(extra)}"
+        raise InputError(" ".join(filter(None, [fault, otherwise, fix])))
 
 
 def _install_command(extra: str) -> str:
